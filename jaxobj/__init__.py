@@ -1,0 +1,67 @@
+"""Training objectives for JAX: entropy, KL, cross-entropy, NLL and priors, composed into a MAP.
+
+`jaxobj.fit` minimises them, and `jaxobj.posterior` goes past the minimum.
+"""
+
+from jaxobj._numerics.reduction import weighted_mean
+from jaxobj.distributions.base import Distribution
+from jaxobj.distributions.bernoulli import Bernoulli
+from jaxobj.distributions.binomial import Binomial
+from jaxobj.distributions.categorical import Categorical
+from jaxobj.distributions.empirical import Empirical
+from jaxobj.distributions.gamma import Gamma
+from jaxobj.distributions.laplace import Laplace
+from jaxobj.distributions.multivariate_normal import MultivariateNormal
+from jaxobj.distributions.negative_binomial import NegativeBinomial
+from jaxobj.distributions.normal import Normal
+from jaxobj.distributions.one_hot import OneHot
+from jaxobj.distributions.poisson import Poisson
+from jaxobj.distributions.student_t import StudentT
+from jaxobj.information import cross_entropy, entropy, kl_divergence, self_information
+from jaxobj.objectives.likelihood import log_likelihood, map_objective, mle_objective
+from jaxobj.objectives.losses import mse, nll
+from jaxobj.objectives.minibatch import minibatch
+from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.regularized import regularized_objective
+from jaxobj.priors.densities import elastic_net_prior, gaussian_prior, laplace_prior, prior_from
+from jaxobj.priors.penalties import Penalty, l1_penalty, l2_penalty
+from jaxobj.priors.prior import Prior
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Bernoulli",
+    "Binomial",
+    "Categorical",
+    "Distribution",
+    "Empirical",
+    "Gamma",
+    "Laplace",
+    "MultivariateNormal",
+    "NegativeBinomial",
+    "Normal",
+    "Objective",
+    "OneHot",
+    "Penalty",
+    "Poisson",
+    "Prior",
+    "StudentT",
+    "cross_entropy",
+    "elastic_net_prior",
+    "entropy",
+    "gaussian_prior",
+    "kl_divergence",
+    "l1_penalty",
+    "l2_penalty",
+    "laplace_prior",
+    "log_likelihood",
+    "map_objective",
+    "minibatch",
+    "mle_objective",
+    "mse",
+    "nll",
+    "prior_from",
+    "regularized_objective",
+    "self_information",
+    "weighted_mean",
+]

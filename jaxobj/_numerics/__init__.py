@@ -1,0 +1,1 @@
+"""Stable primitives, input checks and the weighted reduction, each written once."""

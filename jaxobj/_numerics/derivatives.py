@@ -1,0 +1,87 @@
+"""Ways to give an accurate value an accurate derivative.
+
+Automatic differentiation of a stable formula is seldom stable itself, and never as fast as the
+closed-form slope. These helpers attach slopes by `custom_jvp`, so every mode and order works.
+"""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
+
+constant = lax.stop_gradient
+
+
+def with_slopes(value: Array, *terms: tuple[Array, Any], where: Array | None = None) -> Array:
+    """Returns `value`, with the derivative Σ slope·d(argument) over the `(argument, slope)` terms.
+
+    Higher derivatives come from differentiating the slopes, never the value, so only the slopes
+    need care at their edges. A term with one more axis than the value is summed over it. The
+    derivative is zero outside `where`. XLA drops the slopes that no caller asks for.
+    """
+    arguments, slopes = zip(*terms, strict=True)
+    if where is not None:
+        slopes = tuple(jnp.where(where, slope, 0) for slope in slopes)
+    return _with_slopes(constant(value), arguments, slopes)
+
+
+def refined(plain: Array, accurate: Array) -> Array:
+    """Of two formulas for one quantity, the value of the second and derivatives of the first."""
+    return with_slopes(accurate, (plain, jnp.ones_like(accurate)))
+
+
+def derivative(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
+    """The derivative of an elementwise function."""
+    return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
+
+
+def times(weight: Array, value: Array) -> Array:
+    """weight·value, where a zero weight removes even an infinite or NaN value."""
+    absent = weight == 0
+    usable = jnp.where(absent & ~jnp.isfinite(value), 0, value)
+    return with_slopes(weight * usable, (weight, usable), (value, weight))
+
+
+@jax.custom_jvp
+def divide(a: Array, b: Array) -> Array:
+    """a / b. JAX's own derivative squares `b`, which leaves float32's range beyond 1e±19."""
+    return a / b
+
+
+@functools.partial(divide.defjvp, symbolic_zeros=True)
+def _divide_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
+    a, b = primals
+    quotient, inverse = divide(a, b), divide(jnp.ones_like(b), b)
+    return quotient, _linear(quotient, (inverse, -quotient * inverse), tangents)
+
+
+def divide_or_zero(a: Array, b: Array) -> Array:
+    """a / b, and 0 with zero gradient where `b` is 0."""
+    return jnp.where(b == 0, 0, divide(a, jnp.where(b == 0, 1, b)))
+
+
+@jax.custom_jvp
+def _with_slopes(value: Array, arguments: tuple[Array, ...], slopes: tuple[Array, ...]) -> Array:
+    return value
+
+
+@functools.partial(_with_slopes.defjvp, symbolic_zeros=True)
+def _with_slopes_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    value = _with_slopes(*primals)
+    return value, _linear(value, primals[2], tangents[1])
+
+
+def _linear(value: Array, slopes: tuple[Array, ...], tangents: tuple[Any, ...]) -> Any:
+    # Skipping absent tangents keeps an unused, infinite slope from making 0·inf.
+    pairs = zip(slopes, tangents, strict=True)
+    terms = [slope * t for slope, t in pairs if not isinstance(t, SymbolicZero)]
+    if not terms:
+        return zero_from_primal(value, symbolic_zeros=True)
+    terms = [term.sum(-1) if term.ndim > value.ndim else term for term in terms]
+    # The factor gives the tangent the value's shape and sharding.
+    return functools.reduce(operator.add, terms) * jnp.ones_like(value)

@@ -1,0 +1,83 @@
+"""The one rule by which observations are weighted and reduced."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._numerics.arrays import ArrayLike, as_array, as_float, working_dtype
+from jaxobj._numerics.checks import NON_NEGATIVE, Shape
+from jaxobj._numerics.derivatives import divide_or_zero, times
+
+
+def weighted_mean(
+    values: ArrayLike, *, sample_weight: ArrayLike = None, count: ArrayLike = None
+) -> Array:
+    """Σ sample_weight·values / count, the reduction behind every loss in jaxobj.
+
+    Args:
+        values: One entry for each observation.
+        sample_weight: Non-negative frequencies or a boolean mask, of exactly the values' shape.
+            A zero weight removes an observation, even a NaN or infinite one.
+        count: The divisor; by default the total weight. When it is 0 so are the mean and its
+            gradient. Give each piece of a split batch the whole batch's count, and the pieces
+            add up.
+
+    >>> print(weighted_mean([1.0, 3.0, float("nan")], sample_weight=[1, 3, 0]))
+    2.5
+    """
+    values = as_float(values, "values")
+    return _mean(values, as_weights(sample_weight, values.shape), as_count(count))
+
+
+def as_weights(sample_weight: ArrayLike, shape: Shape) -> Array | None:
+    """Converts weights, which must have one entry for each observation."""
+    if sample_weight is None:
+        return None
+    weights = as_array(sample_weight, "sample_weight")
+    if weights.shape != shape:
+        raise ValueError(
+            f"sample_weight has shape {weights.shape} but the observations have shape {shape}. "
+            "Give one weight for each observation, with jnp.broadcast_to if they repeat."
+        )
+    if not shape:
+        NON_NEGATIVE.parameter(sample_weight, "sample_weight")
+    return weights
+
+
+def as_count(count: ArrayLike) -> Array | None:
+    """Converts the divisor of a mean."""
+    if count is None:
+        return None
+    count = NON_NEGATIVE.parameter(count, "count")
+    if count.ndim:
+        raise ValueError(f"count has shape {count.shape}. Pass one number: the total weight.")
+    return count
+
+
+def weighted_sum(values: Array, weights: Array | None, axis: int | None = None) -> Array:
+    """Σ weights·values, in the values' working dtype."""
+    values = values.astype(working_dtype(values))
+    if weights is None:
+        return values.sum(axis)
+    if weights.dtype == bool:
+        return jnp.where(weights, values, 0).sum(axis)
+    return times(NON_NEGATIVE.or_nan(weights.astype(values.dtype)), values).sum(axis)
+
+
+def total_weight(values: Array, weights: Array | None) -> Array:
+    """How many observations the values stand for."""
+    dtype = working_dtype(values)
+    return jnp.asarray(values.size, dtype) if weights is None else weights.astype(dtype).sum()
+
+
+def per_count(total: Array, weight: Array, count: Array | None) -> Array:
+    """total / count, where the count defaults to the total weight."""
+    if count is not None:
+        return divide_or_zero(total, NON_NEGATIVE.or_nan(count.astype(total.dtype)))
+    # Weights that cancel to 0 include a negative one: keep the NaN that it has made.
+    return total / jnp.where(weight == 0, 1, weight) * (weight != 0).astype(total.dtype)
+
+
+@jax.jit
+def _mean(values: Array, weights: Array | None, count: Array | None) -> Array:
+    return per_count(weighted_sum(values, weights), total_weight(values, weights), count)

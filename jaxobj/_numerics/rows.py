@@ -1,0 +1,70 @@
+"""Row-wise work on large arrays, laid out for the machine that runs it."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+Result = TypeVar("Result")
+
+_TILE_ENTRIES = 2**19  # A few temporaries of this size stay in a CPU's cache.
+
+
+def on_one_cpu() -> bool:
+    """Whether arrays live on a single CPU device, where nothing can be sharded."""
+    return jax.default_backend() == "cpu" and jax.device_count() == 1
+
+
+def map_rows(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Applies a function of rows (the last axis) to pytrees of arrays of one shape.
+
+    XLA's CPU backend stores every intermediate that two reductions share, so there the rows go
+    through in tiles that fit the cache. Elsewhere a loop would idle a GPU or gather a sharded
+    array, and the function is applied whole.
+    """
+    *batch, width = jax.tree.leaves(arguments)[0].shape
+    rows, tile = math.prod(batch), max(1, _TILE_ENTRIES // width)
+    if rows <= 2 * tile or not on_one_cpu():
+        return function(*arguments)
+    arguments = jax.tree.map(lambda x: x.reshape(rows, width), arguments)
+
+    def one_tile(index: Array | int) -> Result:
+        # Slices are clamped, so the last tile overlaps its neighbour and nothing is padded.
+        cut = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, index * tile, tile), arguments)
+        return function(*cut)
+
+    count = -(-rows // tile)
+    kept = rows - (count - 1) * tile
+
+    def join(tiles: Array) -> Array:
+        whole = tiles[:-1].reshape(-1, *tiles.shape[2:])
+        return jnp.concatenate([whole, tiles[-1, -kept:]]).reshape(*batch, *tiles.shape[2:])
+
+    return jax.tree.map(join, lax.map(one_tile, jnp.arange(count)))
+
+
+def class_index(values: Array) -> Array:
+    """The index along the last axis, with the rank of `values`."""
+    shape = (1,) * (values.ndim - 1) + values.shape[-1:]
+    return lax.broadcasted_iota(jnp.int32, shape, values.ndim - 1)
+
+
+def pick(values: Array, index: Array) -> Array:
+    """The entry of each row at `index`, which has a last axis of size 1 and is in range."""
+    if jax.device_count() == 1:
+        return jnp.take_along_axis(values, index, axis=-1, mode="promise_in_bounds")
+    # A comparison, unlike a gather, leaves a sharded class axis where it is.
+    return row_sum(jnp.where(class_index(values) == index, values, 0))
+
+
+def row_sum(values: Array) -> Array:
+    """The sum over the last axis, which is kept."""
+    return values.sum(-1, keepdims=True)
+
+
+def row_max(values: Array) -> Array:
+    """The maximum over the last axis, which is kept."""
+    return values.max(-1, keepdims=True)

@@ -1,0 +1,187 @@
+"""Entropy, cross-entropy and KL of rows of class weights.
+
+Each function has the same plan. Reductions find a few statistics of each row; the value comes
+from those, and the gradient is one more elementwise pass. A barrier on the statistics stops XLA
+from storing the exponentials between the two. A row with no possible class is NaN, and like an
+infinite row has zero gradient. A probability that underflows counts as 0.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxobj._numerics.derivatives import constant, refined, times, with_slopes
+from jaxobj._numerics.deviance import deviance
+from jaxobj._numerics.rows import Result, class_index, map_rows, pick, row_max, row_sum
+from jaxobj._numerics.series import SERIES_RADIUS, exp_tail
+from jaxobj._numerics.simplex import Rows
+
+
+def label_cross_entropy(
+    q: Rows, labels: Array, smoothing: Array | None = None, spread: Array | None = None
+) -> Array:
+    """−log q[label], mixed with the mean of −log q over the classes in `spread` if smoothed.
+
+    `labels` and `smoothing` have a last axis of size 1. A label of −1 is out of range.
+    """
+    fixed, index = constant(q), class_index(q.values)
+    top = fixed.top()
+    at_label = type(q)(pick(fixed.values, jnp.maximum(labels, 0)))
+    log_weight, weight = at_label.log_weights(top), at_label.weights(top)
+    others = row_sum(fixed.weights(top) * _other_than(index, jnp.maximum(labels, 0), top.dtype))
+    total = others + weight
+    # If the label is the top, this is log1p(others). If not, the loss is at least log 2.
+    log_total = jnp.log1p(others + (weight - 1))
+    value = log_total - log_weight
+
+    hit = (index == labels).astype(top.dtype)
+    target, floor, terms = hit, jnp.zeros_like(top), []
+    if smoothing is not None:
+        spread = jnp.ones_like(index, bool) if spread is None else spread
+        share = 1 / jnp.maximum(row_sum(spread.astype(top.dtype)), 1)
+        flat = log_total - share * row_sum(jnp.where(spread, _fresh(fixed, top), 0))
+        _, log_probs = q.normalized()
+        plain = row_sum(jnp.where(spread | (hit > 0), log_probs, 0) * (hit - share))
+        change = refined(plain, flat - value)
+        terms = [(smoothing, jnp.where(jnp.isfinite(change), change, 0))]
+        value = times(1 - smoothing, value) + times(smoothing, flat)
+        floor = jnp.where(spread, smoothing * share, 0)
+        target = (1 - smoothing) * hit + floor
+
+    value = jnp.where(
+        total == 0, jnp.nan, jnp.where((labels < 0) & (value == value), jnp.inf, value)
+    )
+    live = (total != 0) & (labels >= 0) & (value != jnp.inf)
+    inverse = jnp.where(live, 1 / total, 0)
+    at_hit = (0 if smoothing is None else smoothing) - others * inverse
+    top, inverse, at_hit, live = lax.optimization_barrier(constant((top, inverse, at_hit, live)))
+    gap = jnp.where(index == labels, at_hit, fixed.weights(top) * inverse) - floor
+    terms = [(q.values, q.loss_slope(target, gap)), *terms]
+    return with_slopes(value[..., 0], *terms, where=live)
+
+
+def entropy(p: Rows) -> Array:
+    """−Σ p·log p."""
+
+    def statistics(p: Rows) -> tuple[Array, Array, Array]:
+        top, rest = _top_and_rest(p)
+        spread = -row_sum(times(p.weights(top), p.log_weights(top)))
+        return top, 1 + rest, jnp.log1p(rest) + spread / (1 + rest)
+
+    top, total, value = _statistics(statistics, p)
+    costs = refined(-p.normalized()[1], -constant(p).log_weights(top))
+    return _finish(value, total == 0, _mean_term(p, top, total, costs))
+
+
+def cross_entropy(p: Rows, q: Rows) -> Array:
+    """−Σ p·log q."""
+
+    def statistics(p: Rows, q: Rows) -> tuple[_Comparison, Array]:
+        both, (weights, _, _) = _compare(p, q)
+        spread = -row_sum(times(weights, q.log_weights(both.q_top)))
+        return both, jnp.log1p(_top_and_rest(q)[1]) + spread / both.p_total
+
+    both, value = _statistics(statistics, p, q)
+    costs = refined(-q.normalized()[1], -constant(q).log_weights(both.q_top))
+    return _finish_pair(value, p, q, both, costs)
+
+
+def kl_divergence(p: Rows, q: Rows) -> Array:
+    """Σ p·log(p/q), as a sum of deviances, none of which is negative."""
+
+    def statistics(p: Rows, q: Rows) -> tuple[_Comparison, Array]:
+        both, (p_weights, q_weights, log_ratio) = _compare(p, q)
+        q_weights *= both.p_total / both.q_total
+        terms = deviance(p_weights, q_weights, log_ratio - both.shift)
+        return both, row_sum(terms) / both.p_total
+
+    both, value = _statistics(statistics, p, q)
+    log_ratio = _weights(constant(p), constant(q), both.p_top, both.q_top)[2]
+    costs = refined(p.normalized()[1] - q.normalized()[1], -log_ratio)
+    return _finish_pair(value, p, q, both, costs)
+
+
+class _Comparison(NamedTuple):
+    p_top: Array
+    q_top: Array
+    p_total: Array
+    q_total: Array
+    shift: Array  # log(q_total / p_total), accurate when it is tiny
+
+
+def _statistics(function: Callable[..., Result], *rows: Rows) -> Result:
+    return lax.optimization_barrier(map_rows(function, *constant(rows)))
+
+
+def _fresh(rows: Rows, top: Array) -> Array:
+    """The log-weights, computed anew: sharing them between two sums would store them."""
+    return rows.log_weights(lax.optimization_barrier(top))
+
+
+def _other_than(index: Array, labels: Array, dtype: jax.typing.DTypeLike) -> Array:
+    """0 at the label and 1 elsewhere. On a CPU, XLA fuses arithmetic into a sum but not `where`."""
+    if index.shape[-1] > 2**24:  # float32 no longer tells neighbours apart
+        return (index != labels).astype(dtype)
+    return jnp.minimum(jnp.abs(index.astype(dtype) - labels.astype(dtype)), 1)
+
+
+def _top_and_rest(rows: Rows) -> tuple[Array, Array]:
+    """The top, and the sum of the weights but one top's: −1 if no class is possible."""
+    top = rows.top()
+    weights = rows.weights(top)
+    tied = jnp.floor(weights)
+    return top, row_sum(weights - tied) + (row_sum(tied) - 1)
+
+
+def _weights(p: Rows, q: Rows, p_top: Array, q_top: Array) -> tuple[Array, Array, Array]:
+    if type(p) is type(q):
+        return p.compare(p_top, q, q_top)
+    return p.weights(p_top), q.weights(q_top), q.log_weights(q_top) - p.log_weights(p_top)
+
+
+def _gap(p: Array, q: Array, u: Array) -> Array:
+    """q − p, given u = log(q/p)."""
+    return jnp.where(jnp.abs(u) < SERIES_RADIUS, p * (u + exp_tail(u)), q - p)
+
+
+def _compare(p: Rows, q: Rows) -> tuple[_Comparison, tuple[Array, Array, Array]]:
+    p_top, q_top = p.top(), q.top()
+    weights = lax.optimization_barrier(_weights(p, q, p_top, q_top))
+    p_total, q_total = row_sum(weights[0]), row_sum(weights[1])
+    # The rounding of the two totals can exceed the whole difference between close rows.
+    growth = row_sum(_gap(*weights)) / p_total
+    shift = jnp.where(jnp.abs(growth) < 0.5, jnp.log1p(growth), jnp.log(q_total / p_total))
+    return _Comparison(p_top, q_top, p_total, q_total, shift), weights
+
+
+def _mean_term(p: Rows, top: Array, total: Array, costs: Array) -> tuple[Array, Array]:
+    """The slope in `p` of Σ p·costs. It is 0 at a class whose cost is infinite."""
+    weights = constant(p).weights(top)
+    probs = refined(p.normalized()[0], weights / jnp.where(total == 0, 1, total))
+    finite = jnp.isfinite(costs)
+    costs = jnp.where(finite, costs, 0)
+    # Measured from the top's cost, the mean of a confident row is a sum of small terms.
+    origin = constant(row_max(jnp.where(weights == 1, costs, -jnp.inf)))
+    costs -= jnp.where(jnp.isfinite(origin), origin, 0)
+    centred = jnp.where(finite, costs - row_sum(probs * costs), 0)
+    return p.values, p.mean_slope(probs, centred)
+
+
+def _finish_pair(value: Array, p: Rows, q: Rows, both: _Comparison, costs: Array) -> Array:
+    p_weights, q_weights, log_ratio = _weights(constant(p), constant(q), both.p_top, both.q_top)
+    p_inverse, q_inverse = (1 / jnp.where(x == 0, 1, x) for x in (both.p_total, both.q_total))
+    gap = _gap(p_weights * p_inverse, q_weights * q_inverse, log_ratio - both.shift)
+    return _finish(
+        value,
+        (both.p_total == 0) | (both.q_total == 0),
+        _mean_term(p, both.p_top, both.p_total, costs),
+        (q.values, q.loss_slope(p.normalized()[0], gap)),
+    )
+
+
+def _finish(value: Array, empty: Array, *terms: tuple[Array, Array]) -> Array:
+    value = jnp.where(empty, jnp.nan, value)
+    return with_slopes(value[..., 0], *terms, where=~empty & (value != jnp.inf))

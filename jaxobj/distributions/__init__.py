@@ -1,0 +1,1 @@
+"""Distributions, one family a file: its log-probability, entropy and KL together."""

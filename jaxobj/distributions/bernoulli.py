@@ -1,0 +1,68 @@
+"""The Bernoulli distribution."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._numerics import coin
+from jaxobj._numerics.arrays import ArrayLike, as_float
+from jaxobj._numerics.checks import UNIT_INTERVAL, exactly_one
+from jaxobj._numerics.derivatives import with_slopes
+from jaxobj.distributions.base import Distribution, on_support
+
+
+class Trials(Distribution):
+    """The parameter that the Bernoulli and binomial families share."""
+
+    _discrete = True
+
+    def __init__(self, *, logits: ArrayLike = None, probs: ArrayLike = None) -> None:
+        exactly_one(type(self).__name__, logits=logits, probs=probs)
+        advice = "Pass unconstrained numbers as logits=."
+        self.logits = None if logits is None else as_float(logits, "logits")
+        self.probs = None if probs is None else UNIT_INTERVAL.parameter(probs, "probs", advice)
+        self._check_parameters()
+
+    @property
+    def _coin(self) -> coin.Coin:
+        return coin.coin(self.logits, self.probs)
+
+
+class Bernoulli(Trials):
+    """One trial with outcomes 0 and 1. Its NLL is the binary cross-entropy.
+
+    `log_prob` takes any y in [0, 1], as a soft label.
+
+    Args:
+        logits: The log-odds of a 1.
+        probs: The probability of a 1, in place of `logits`.
+
+    >>> print(f"{Bernoulli(logits=30.0).log_prob(1):.3e}")
+    -9.358e-14
+    """
+
+    def _log_prob(self, x: Array) -> Array:
+        p, given = self._coin, self._as_float(x)
+        inside = (given >= 0) & (given <= 1)
+        y = jnp.where(inside, given, 0)
+        residual = None if p.is_logit else y - p.parameter
+        log_odds = p.log_odds()
+        log_prob = with_slopes(
+            p.log_likelihood(y, 1 - y),
+            (p.parameter, p.score(y, 1 - y, residual)),
+            (y, jnp.where(jnp.isinf(log_odds), 0, log_odds)),
+            where=~p.rules_out(y, 1 - y),
+        )
+        return on_support(log_prob, inside, jnp.isnan(given))
+
+    def _entropy(self) -> Array:
+        p = self._coin
+        value = -p.log_likelihood(p.success.value, p.failure.value)
+        return with_slopes(value, p.chain(-p.log_odds()))
+
+    def _cross_entropy(self, q: Any) -> Array | None:
+        return coin.cross_entropy(self._coin, q._coin) if isinstance(q, Bernoulli) else None
+
+    def _kl_divergence(self, q: Any) -> Array | None:
+        return coin.kl_divergence(self._coin, q._coin) if isinstance(q, Bernoulli) else None

@@ -1,0 +1,111 @@
+"""The binomial distribution."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj._numerics import coin
+from jaxobj._numerics.arrays import ArrayLike, as_array, as_float, is_float
+from jaxobj._numerics.checks import NON_NEGATIVE
+from jaxobj._numerics.derivatives import constant, refined, times, with_slopes
+from jaxobj._numerics.deviance import Magnitude, deviance, log_ratio, magnitude
+from jaxobj._numerics.exact import Pair, as_pair, exp_pair, minus_product
+from jaxobj._numerics.stirling import binomial_remainder, factorial_slope
+from jaxobj.distributions.base import Distribution, on_support
+from jaxobj.distributions.bernoulli import Trials
+from jaxobj.distributions.counts import as_counts
+
+
+class Binomial(Trials):
+    """The number of successes in independent trials. Counts may be fractional.
+
+    The KL needs equal `trials`, and is NaN where they differ.
+
+    Args:
+        trials: The number of trials.
+        logits: The log-odds of a success.
+        probs: The probability of a success, in place of `logits`.
+
+    >>> print(f"{Binomial(100_000_000, probs=1e-8).log_prob(2):.4f}")
+    -1.6931
+    """
+
+    def __init__(
+        self, trials: ArrayLike, *, logits: ArrayLike = None, probs: ArrayLike = None
+    ) -> None:
+        rounded, exact = NON_NEGATIVE.parameter(trials, "trials"), as_array(trials, "trials")
+        # A Python number stays one, so that a KL can compare two of them while tracing.
+        self.trials = float(trials) if isinstance(trials, int | float | np.integer) else rounded
+        # Leaves are floats, so that they can be differentiated. This is what float32 drops.
+        lost = as_pair(exact, np.dtype("float32")).low.astype(int)
+        self._lost = None if is_float(exact) else as_float(lost, "trials")
+        super().__init__(logits=logits, probs=probs)
+
+    def _trials(self) -> Pair:
+        n = jnp.asarray(self.trials)
+        exact = self._lost is None or n.dtype == jnp.float64
+        return Pair(n, jnp.zeros_like(n) if exact else constant(jnp.asarray(self._lost)))
+
+    def _log_prob(self, x: Array) -> Array:
+        p, trials = self._coin, self._trials()
+        wins, inside = as_counts(x, trials.high.dtype)
+        # Trials are data, and padded with it: bad ones give NaN, but no NaN gradient.
+        known = NON_NEGATIVE.contains(trials.high)
+        inside &= known & (trials.minus(wins).high >= 0)
+        trials, wins = (Pair(*(jnp.where(inside, part, 0) for part in x)) for x in (trials, wins))
+        losses = constant(trials.minus(wins))
+        n, k = magnitude(trials.high), wins.high
+        rest = refined(n.value - k, losses.high)
+        residual = constant(_residual(p, trials, wins, losses))
+
+        def side(count: Array, chance: Magnitude, excess: Array) -> tuple[Array, Array]:
+            mean = Magnitude(n.value * chance.value, n.log + chance.log)
+            u = log_ratio(mean, magnitude(count), -excess)
+            log_mean = jnp.where(mean.value == 0, 0, mean.log)
+            slope = jnp.where(count == 0, log_mean, u) - factorial_slope(count)
+            return deviance(count, mean.value, u), slope
+
+        win_deviance, win_slope = side(k, p.success, residual)
+        loss_deviance, loss_slope = side(rest, p.failure, -residual)
+        log_prob = with_slopes(
+            -win_deviance - loss_deviance - binomial_remainder(k, rest) + 0 * p.success.value,
+            (p.parameter, p.score(k, rest, residual)),
+            (k, win_slope - loss_slope),
+            (n.value, loss_slope + factorial_slope(n.value)),
+            where=~p.rules_out(k, rest),
+        )
+        return on_support(log_prob, inside, jnp.isnan(x) | ~known)
+
+    def _check_pair(self, q: Distribution) -> None:
+        super()._check_pair(q)
+        own, other = self.trials, getattr(q, "trials", None)
+        if isinstance(own, float) and isinstance(other, float) and own != other:
+            raise ValueError(
+                f"Binomials of {own:g} and {other:g} trials have no closed-form KL. Give them "
+                "equal trials, or use cross_entropy(Empirical(draws_from_p), q)."
+            )
+
+    def _kl_divergence(self, q: Any) -> Array | None:
+        if not isinstance(q, Binomial):
+            return None
+        own, other = self._trials(), q._trials()
+        equal = NON_NEGATIVE.contains(own.high) & (own.minus(other).high == 0)
+        each = coin.kl_divergence(self._coin, q._coin)
+        return jnp.where(equal, times(jnp.where(equal, own.high, 0), each), jnp.nan)
+
+
+def _residual(p: coin.Coin, trials: Pair, wins: Pair, losses: Pair) -> Array:
+    """wins − trials·p, without rounding the expectation."""
+    if not p.is_logit:
+        low = wins.low - trials.low * p.parameter
+        return minus_product(wins.high, trials.high, p.parameter) + low
+    # With o the odds of the rarer outcome, its residual is (rare − common·o) / (1 + o).
+    flip = p.parameter > 0
+    rare = Pair(*(jnp.where(flip, a, b) for a, b in zip(losses, wins, strict=True)))
+    common = Pair(*(jnp.where(flip, a, b) for a, b in zip(wins, losses, strict=True)))
+    odds = exp_pair(-jnp.abs(p.parameter))
+    excess = minus_product(rare.high, common.high, odds.high)
+    excess += rare.low - common.low * odds.high - common.high * odds.low
+    return jnp.where(flip, -excess, excess) / (1 + odds.high)

@@ -1,0 +1,53 @@
+"""What the distributions over class numbers share."""
+
+import abc
+from typing import Any, Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._numerics.arrays import promote
+from jaxobj._numerics.checks import Shape
+from jaxobj.distributions.base import Distribution
+
+
+class Classes(Distribution):
+    """A distribution over the class numbers 0, 1, ..., num_classes − 1."""
+
+    _discrete = True
+
+    @property
+    @abc.abstractmethod
+    def num_classes(self) -> int:
+        """The number of classes."""
+
+    def _align(self, other: Any) -> tuple[Self, Any]:
+        # Class numbers held as floats have no say in the precision of the result.
+        return (promote(self), other) if isinstance(other, Array) else promote((self, other))
+
+    def _check_observation(self, shape: Shape) -> None:
+        if self.batch_shape and shape == (*self.batch_shape, self.num_classes):
+            raise ValueError(
+                f"The labels have shape {shape}, one entry for each class, but class numbers of "
+                f"shape {self.batch_shape} are wanted. For one-hot rows pass labels.argmax(-1); "
+                "for soft labels use cross_entropy(Categorical(probs=labels), q)."
+            )
+        super()._check_observation(shape)
+
+    def _check_pair(self, q: Distribution) -> None:
+        if isinstance(q, Classes) and self.num_classes != q.num_classes:
+            raise ValueError(
+                f"p has {self.num_classes} classes but q has {q.num_classes}. Classes lie on the "
+                "last axis, and both sides need the same ones."
+            )
+        super()._check_pair(q)
+
+
+def class_numbers(labels: Array, num_classes: int) -> Array:
+    """The labels as int32, with −1 for any that is not a class number."""
+    if jnp.issubdtype(labels.dtype, jnp.floating):
+        labels = promote(labels)
+        labels = jnp.where(labels == jnp.floor(labels), labels, -1)
+    elif labels.dtype.itemsize < 4:  # A narrow type cannot hold num_classes to compare with.
+        labels = labels.astype(jnp.int32)
+    return jnp.where((labels >= 0) & (labels < num_classes), labels.astype(jnp.int32), -1)

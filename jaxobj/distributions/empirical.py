@@ -1,0 +1,157 @@
+"""The empirical distribution of a data set."""
+
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxobj._numerics.arrays import ArrayLike, as_array, promote, working_dtype
+from jaxobj._numerics.checks import NON_NEGATIVE, Shape
+from jaxobj._numerics.derivatives import divide_or_zero, refined, times
+from jaxobj._numerics.deviance import deviance, magnitude
+from jaxobj._numerics.reduction import as_weights, per_count, total_weight, weighted_sum
+from jaxobj.distributions.base import Distribution, on_support
+from jaxobj.distributions.bernoulli import Bernoulli
+from jaxobj.distributions.categorical import Categorical
+
+
+class Empirical(Distribution):
+    """The distribution that puts equal mass on each sample. Equal samples are one outcome.
+
+    Its cross-entropy with any `q` is the mean NLL of the samples, so draws from P estimate
+    H(P, Q) for any two distributions.
+
+    Args:
+        samples: The samples, on the first axis.
+        sample_weight: A frequency or a boolean for each sample.
+
+    >>> from jaxobj import entropy
+    >>> print(f"{entropy(Empirical([3, 3, 5, 8]), base=2):.2f}")
+    1.50
+    """
+
+    _discrete = True
+
+    def __init__(self, samples: ArrayLike, *, sample_weight: ArrayLike = None) -> None:
+        self.samples = as_array(samples, "samples")
+        if not self.samples.ndim or not self.samples.size:
+            raise ValueError(
+                f"samples has shape {self.samples.shape}. Put one or more on the first axis."
+            )
+        self.sample_weight = as_weights(sample_weight, self.samples.shape[:1])
+
+    @property
+    def batch_shape(self) -> Shape:
+        return ()
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.samples.shape[1:]
+
+    def _align(self, other: Any) -> tuple[Self, Any]:
+        return promote((self, other))
+
+    def _check_pair(self, q: Any) -> None:
+        if not hasattr(q, "batch_shape") or not hasattr(q, "event_shape"):
+            return
+        whole = (*q.batch_shape, *q.event_shape)
+        if self.event_shape != whole:
+            raise ValueError(
+                f"Each sample has shape {self.event_shape}, but must have q's whole shape, {whole}. "
+                "For one target for each of a batch of predictions, use nll(q, targets)."
+            )
+
+    def _log_prob(self, x: Array) -> Array:
+        batch = x.shape[: x.ndim - len(self.event_shape)]
+        queries = x.reshape(math.prod(batch), math.prod(self.event_shape))
+        masses, outcome = self._masses(queries)
+        log_prob = Categorical(probs=masses)._rows(()).normalized()[1][outcome[len(self.samples) :]]
+        missing = jnp.isnan(queries).any(-1) | (masses == 0).all()
+        return on_support(log_prob, (log_prob != -jnp.inf) & ~missing, missing).reshape(batch)
+
+    def _entropy(self) -> Array:
+        return Categorical(probs=self._masses()[0])._entropy()
+
+    def _cross_entropy(self, q: Any) -> Array:
+        weights, count = self.sample_weight, len(self.samples)
+        log_prob = jnp.asarray(q.log_prob(self.samples))
+        one = jax.eval_shape(q.log_prob, self.samples[0]).shape
+        if log_prob.shape != (count, *one) or one != self.event_shape[: len(one)]:
+            raise ValueError(
+                f"Each sample has shape {self.event_shape}, but q scores one with shape {one}. "
+                "For one target for each of a batch of predictions, use nll(q, targets)."
+            )
+        total = total_weight(jnp.zeros(count, working_dtype(log_prob)), weights)
+        if weights is not None:
+            weights = weights.reshape(count, *(1,) * len(one))
+        return per_count(weighted_sum(-log_prob, weights, axis=0), total, None)
+
+    def _kl_divergence(self, q: Any) -> Array | None:
+        if not getattr(q, "_discrete", False) or q.batch_shape:
+            return None
+        masses, outcome = self._masses()
+        values = jnp.zeros_like(self.samples).at[outcome].set(self.samples)
+        whole = isinstance(q, Empirical) or (values == jnp.floor(values)) | (masses == 0)
+        log_q = q.log_prob(values)
+        p = magnitude(divide_or_zero(masses.astype(log_q.dtype), masses.astype(log_q.dtype).sum()))
+        seen = p.value != 0
+        u = jnp.where(seen, log_q, 0) - jnp.where(seen, p.log, 0)
+        plain = -times(p.value, u).sum()
+        if isinstance(q, Categorical | Bernoulli):
+            accurate = _finite_divergence(p.value, values, q)
+        else:
+            # The deviances of the outcomes seen, and q's mass on all the others.
+            q_seen = jnp.where(seen, jnp.exp(log_q), 0)
+            accurate = deviance(p.value, q_seen, u).sum() + jnp.maximum(1 - q_seen.sum(), 0)
+        value = jnp.where(jnp.isfinite(plain), refined(plain, accurate), lax.stop_gradient(plain))
+        return jnp.where(jnp.all(whole) & seen.any(), value, jnp.nan)
+
+    def _masses(self, queries: Array | None = None) -> tuple[Array, Array]:
+        """The total weight of each outcome, and the outcome of each sample and query.
+
+        Outcomes are numbered below the number of rows; numbers that are not used have weight 0.
+        """
+        rows, dtype = self.samples.reshape(len(self.samples), -1), working_dtype(self)
+        weights = jnp.ones(len(rows), dtype) if self.sample_weight is None else self.sample_weight
+        weights = NON_NEGATIVE.or_nan(weights.astype(dtype))
+        weights = jnp.where(jnp.isnan(rows).any(-1) & (weights != 0), jnp.nan, weights)
+        if queries is not None:
+            with jax.numpy_dtype_promotion("standard"):
+                rows = jnp.concatenate([rows, queries])
+            weights = jnp.pad(weights, (0, len(queries)))
+        outcome = _number_rows(lax.stop_gradient(rows))
+        return _sum_by(outcome, weights), outcome
+
+
+def _finite_divergence(probs: Array, values: Array, q: Categorical | Bernoulli) -> Array | None:
+    """The KL where the outcomes can be listed, so that the unseen ones need no subtraction."""
+    classes = q.num_classes if isinstance(q, Categorical) else 2
+    counts = jnp.zeros(classes, probs.dtype).at[values.astype(jnp.int32)].add(probs, mode="drop")
+    p = Categorical(probs=counts) if isinstance(q, Categorical) else Bernoulli(probs=counts[1])
+    return p._kl_divergence(q)
+
+
+def _number_rows(rows: Array) -> Array:
+    """Gives equal rows equal numbers, by one sort for each column."""
+
+    def refine(number: Array, column: Array) -> tuple[Array, None]:
+        position = jnp.arange(len(column), dtype=jnp.int32)
+        number, column, position = lax.sort((number, column, position), num_keys=2)
+        new = (number != jnp.roll(number, 1)) | (column != jnp.roll(column, 1))
+        return number.at[position].set(jnp.cumsum(new.at[0].set(False), dtype=jnp.int32)), None
+
+    return lax.scan(refine, jnp.zeros(len(rows), jnp.int32), rows.T)[0]
+
+
+def _sum_by(group: Array, weights: Array) -> Array:
+    """Sums the weights of each group pairwise: added one by one, a million lose three digits."""
+    group, weights = lax.sort((group, weights), num_keys=1)
+
+    def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:
+        return b[0], b[1] + jnp.where(a[0] == b[0], a[1], 0)
+
+    running = lax.associative_scan(combine, (group, weights))[1]
+    last = jnp.append(group[1:] != group[:-1], True)
+    return jnp.zeros_like(weights).at[group].add(jnp.where(last, running, 0))

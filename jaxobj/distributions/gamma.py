@@ -1,0 +1,121 @@
+"""The gamma distribution."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj._numerics.arrays import ArrayLike
+from jaxobj._numerics.checks import POSITIVE
+from jaxobj._numerics.derivatives import (
+    constant,
+    derivative,
+    divide,
+    divide_or_zero,
+    refined,
+    with_slopes,
+)
+from jaxobj._numerics.deviance import Magnitude, deviance, exp_excess, log_ratio, magnitude
+from jaxobj._numerics.exact import cross_difference, minus_product
+from jaxobj._numerics.stirling import (
+    HALF_LOG_2PI,
+    digamma_remainder,
+    factorial_remainder,
+    stirling_error,
+)
+from jaxobj.distributions.base import Distribution, direct_unless_close, on_support
+
+
+class Gamma(Distribution):
+    """The density ∝ x^(concentration − 1)·exp(−rate·x) on x ≥ 0, of mean concentration/rate.
+
+    Args:
+        concentration: The shape.
+        rate: The inverse of the scale.
+
+    >>> print(f"{Gamma(1e7, 1.0).log_prob(10_002_000.0):.4f}")
+    -9.1782
+    """
+
+    def __init__(self, concentration: ArrayLike, rate: ArrayLike) -> None:
+        self.concentration = POSITIVE.parameter(concentration, "concentration")
+        self.rate = POSITIVE.parameter(rate, "rate")
+        self._check_parameters()
+
+    def _parameters(self) -> tuple[Array, Array]:
+        return POSITIVE.or_nan(self.concentration), POSITIVE.or_nan(self.rate)
+
+    def _log_prob(self, x: Array) -> Array:
+        (a, rate), given = self._parameters(), self._as_float(x)
+        inside = (given >= 0) & (given < jnp.inf)
+        x = jnp.where(inside, given, 0)
+        zero, log_x = x == 0, jnp.log(jnp.where(x == 0, 1, x))
+        scaled = Magnitude(rate * x, jnp.log(rate) + log_x)
+        residual = constant(minus_product(a, rate, x))
+        u = log_ratio(scaled, magnitude(a), -residual)
+        # This is a/x times the Poisson probability of the count a at the mean rate·x.
+        value = (jnp.log(a) - factorial_remainder(a)) - log_x - deviance(a, scaled.value, u)
+        at_zero = jnp.where(a == 1, jnp.log(rate), (1 - a) * jnp.inf + rate)
+        residual_less_one = jnp.where(a < 2, minus_product(a - 1, rate, x), residual - 1)
+        log_prob = with_slopes(
+            jnp.where(zero, at_zero, value),
+            (a, jnp.where(zero, 0, u + digamma_remainder(a))),
+            (rate, _less(a, rate, x, residual)),
+            (x, _less(a - 1, x, rate, residual_less_one)),
+            where=~zero | (a == 1) | jnp.isnan(a + rate),
+        )
+        return on_support(log_prob, inside, jnp.isnan(given))
+
+    def _entropy(self) -> Array:
+        a, rate = self._parameters()
+        standard = HALF_LOG_2PI + 0.5 * jnp.log(a) + stirling_error(a)
+        return standard + (a - 1) * digamma_remainder(a) - jnp.log(rate)
+
+    def _cross_entropy(self, q: Any) -> Array | None:
+        if not isinstance(q, Gamma):
+            return None
+        (a, rate), (b, _) = self._parameters(), q._parameters()
+        direct = jnp.log(a) - jnp.log(rate) + stirling_error(b) + HALF_LOG_2PI - 0.5 * jnp.log(b)
+        direct += (b - 1) * digamma_remainder(a) + self._mean_divergence(q)
+        return direct_unless_close(self, q, direct)
+
+    def _kl_divergence(self, q: Any) -> Array | None:
+        if not isinstance(q, Gamma):
+            return None
+        return self._mean_divergence(q) + _shape_divergence(
+            self._parameters()[0], q._parameters()[0]
+        )
+
+    def _mean_divergence(self, q: "Gamma") -> Array:
+        """The part of the KL that the difference of the two means makes."""
+        (a, rate), (b, other_rate) = self._parameters(), q._parameters()
+        ratio = divide(other_rate, rate)
+        scaled = Magnitude(a * ratio, jnp.log(a) + jnp.log(other_rate) - jnp.log(rate))
+        gap = constant(cross_difference(a, other_rate, b, rate) / rate)
+        return deviance(b, scaled.value, log_ratio(scaled, magnitude(b), gap))
+
+
+def _less(a: Array, b: Array, c: Array, residual: Array) -> Array:
+    """a/b − c, given the accurate residual a − b·c."""
+    plain = divide_or_zero(a, b) - c
+    return refined(plain, jnp.where(b == 0, plain, residual / b))
+
+
+def _shape_divergence(a: Array, b: Array) -> Array:
+    """The KL between gammas of one mean and the concentrations `a` and `b`.
+
+    It is how far log Γ(x) − x·log x + x lies, at `b`, above its tangent at `a`.
+    """
+    slope = derivative(stirling_error)
+    step = b - a
+    direct = stirling_error(b) - stirling_error(a) - step * slope(a)
+    # Within a factor of 2 that cancels, so integrate the curvature instead, by Gauss's rule.
+    near = (b < 2 * a) & (a < 2 * b)
+    nodes, weights = np.polynomial.legendre.leggauss(12 if a.dtype == jnp.float64 else 6)
+    t, weights = (np.array(x, a.dtype, ndmin=a.ndim + 1) for x in ((1 + nodes) / 2, weights / 2))
+    step = jnp.where(near, step, 0)
+    curvature = derivative(slope)(a[..., None] + t * step[..., None])
+    integral = step * step * (weights * (1 - t) * curvature).sum(-1)
+    leading = 0.5 * exp_excess(log_ratio(magnitude(b), magnitude(a)), divide(b, a))
+    return leading + jnp.where(near, integral, direct)

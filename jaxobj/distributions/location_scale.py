@@ -1,0 +1,30 @@
+"""The parameters that the Normal, Laplace and Student-t families share."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._numerics.arrays import ArrayLike, as_float
+from jaxobj._numerics.checks import value_or_log
+from jaxobj._numerics.deviance import Magnitude, given_magnitude
+from jaxobj.distributions.base import Distribution
+
+
+class LocationScale(Distribution):
+    """A family of the form loc + scale·noise."""
+
+    def __init__(
+        self, loc: ArrayLike, scale: ArrayLike = None, *, log_scale: ArrayLike = None
+    ) -> None:
+        self.loc = as_float(loc, "loc")
+        self.scale, self.log_scale = value_or_log(type(self).__name__, "scale", scale, log_scale)
+        self._check_parameters()
+
+    @property
+    def _scale(self) -> Magnitude:
+        return given_magnitude(self.scale, self.log_scale)
+
+    def _residual(self, x: Array) -> tuple[Array, Array, Array]:
+        """x − loc, with 0 for an `x` that is not finite, and `on_support`'s two masks."""
+        x = self._as_float(x)
+        inside = jnp.isfinite(x)
+        return jnp.where(inside, x - self.loc, 0), inside, jnp.isnan(x)

@@ -1,0 +1,142 @@
+"""The multivariate Gaussian distribution."""
+
+import math
+from typing import Any, Self
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._numerics.arrays import ArrayLike, as_float, promote, with_rank
+from jaxobj._numerics.checks import POSITIVE, Shape, common_shape, exactly_one
+from jaxobj._numerics.derivatives import constant
+from jaxobj._numerics.deviance import Magnitude, magnitude
+from jaxobj._numerics.stirling import HALF_LOG_2PI
+from jaxobj.distributions.base import Distribution, direct_unless_close, on_support
+from jaxobj.distributions.normal import scale_divergence
+
+_ROUNDING = 0.01  # bfloat16 arithmetic can leave a matrix this far from symmetric or triangular.
+
+
+class MultivariateNormal(Distribution):
+    """A Gaussian over vectors, on the last axis. A shared covariance is factorised once.
+
+    A covariance that is not symmetric and positive definite gives NaN, and so does a
+    `scale_tril` that is not lower triangular with a positive diagonal.
+
+    Args:
+        loc: The mean, of shape (..., d).
+        covariance: The covariance, of shape (..., d, d).
+        scale_tril: Its lower Cholesky factor, in place of `covariance`.
+
+    >>> q = MultivariateNormal([0.0, 0.0], covariance=[[2.0, 1.0], [1.0, 2.0]])
+    >>> print(f"{q.log_prob([1.0, -1.0]):.4f}")
+    -3.3872
+    """
+
+    def __init__(
+        self, loc: ArrayLike, *, covariance: ArrayLike = None, scale_tril: ArrayLike = None
+    ) -> None:
+        exactly_one("MultivariateNormal", covariance=covariance, scale_tril=scale_tril)
+        self.loc = as_float(loc, "loc")
+        self.covariance = None if covariance is None else as_float(covariance, "covariance")
+        self.scale_tril = None if scale_tril is None else as_float(scale_tril, "scale_tril")
+        if not self.loc.ndim or self._matrix.shape[-2:] != 2 * self.event_shape:
+            raise ValueError(
+                f"loc has shape {self.loc.shape} and the matrix {self._matrix.shape}, but they "
+                "must be (..., d) and (..., d, d). For a diagonal covariance use Normal."
+            )
+        self._check_parameters()
+
+    @property
+    def batch_shape(self) -> Shape:
+        return common_shape(
+            {"loc's batch": self.loc.shape[:-1], "the matrix's batch": self._matrix.shape[:-2]}
+        )
+
+    @property
+    def event_shape(self) -> Shape:
+        return self.loc.shape[-1:]
+
+    @property
+    def _matrix(self) -> Array:
+        matrix = self.scale_tril if self.covariance is None else self.covariance
+        assert matrix is not None
+        return matrix
+
+    def _check_pair(self, q: Distribution) -> None:
+        if isinstance(q, MultivariateNormal) and self.event_shape != q.event_shape:
+            raise ValueError(
+                f"p is over vectors of shape {self.event_shape} but q of {q.event_shape}. "
+                "Compare distributions over the same space."
+            )
+        super()._check_pair(q)
+
+    def _align(self, other: Any) -> tuple[Self, Any]:
+        return promote((self, other))
+
+    def _log_prob(self, x: Array) -> Array:
+        rank = max(x.ndim, len(self.batch_shape) + 1)
+        x, loc = with_rank((self._as_float(x), self.loc), rank)
+        factor = with_rank(self._factor(), rank + 1)
+        inside = jnp.isfinite(x).all(-1)
+        z = _whiten(factor, jnp.where(inside[..., None], x - loc, 0)[..., None])[..., 0]
+        log_prob = -(0.5 * z * z).sum(-1) - (_diagonal(factor).log + HALF_LOG_2PI).sum(-1)
+        return on_support(log_prob, inside, jnp.isnan(x).any(-1))
+
+    def _entropy(self) -> Array:
+        entropy = (_diagonal(self._factor()).log + (0.5 + HALF_LOG_2PI)).sum(-1)
+        return jnp.broadcast_to(entropy, self.batch_shape)
+
+    def _cross_entropy(self, q: Any) -> Array | None:
+        if not isinstance(q, MultivariateNormal):
+            return None
+        own, other, z = self._against(q)
+        direct = 0.5 * (jnp.square(_whiten(other, own)).sum((-2, -1)) + (z * z).sum(-1))
+        direct += (_diagonal(other).log + HALF_LOG_2PI).sum(-1)
+        return direct_unless_close(self, q, direct)
+
+    def _kl_divergence(self, q: Any) -> Array | None:
+        if not isinstance(q, MultivariateNormal):
+            return None
+        own, other, z = self._against(q)
+        # Below the diagonal other⁻¹·own equals this, which is exactly 0 when the two agree.
+        shear = jnp.tril(_whiten(other, own - other), -1)
+        scales = scale_divergence(_diagonal(own), _diagonal(other)).sum(-1)
+        return scales + 0.5 * ((shear * shear).sum((-2, -1)) + (z * z).sum(-1))
+
+    def _against(self, q: "MultivariateNormal") -> tuple[Array, Array, Array]:
+        """Both factors, and the difference of the means in q's whitened coordinates."""
+        rank = max(len(self.batch_shape), len(q.batch_shape))
+        own, other = with_rank((self._factor(), q._factor()), rank + 2)
+        offset = jnp.subtract(*with_rank((self.loc, q.loc), rank + 1))
+        return own, other, _whiten(other, offset[..., None])[..., 0]
+
+    def _factor(self) -> Array:
+        """The lower Cholesky factor; NaN if the matrix is not what it was said to be."""
+        matrix = self._matrix
+        size = jnp.abs(jnp.diagonal(matrix, axis1=-2, axis2=-1))
+        if self.covariance is None:
+            factor, stray, unit = jnp.tril(matrix), jnp.triu(matrix, 1), size[..., :, None]
+        else:
+            factor, stray = jnp.linalg.cholesky(matrix), matrix - matrix.mT
+            unit = jnp.sqrt(size[..., :, None]) * jnp.sqrt(size[..., None, :])
+        valid = (jnp.abs(stray) <= _ROUNDING * constant(unit)).all((-2, -1), keepdims=True)
+        return factor * jnp.where(valid, 1, jnp.nan).astype(factor.dtype)
+
+
+def _diagonal(factor: Array) -> Magnitude:
+    return magnitude(POSITIVE.or_nan(jnp.diagonal(factor, axis1=-2, axis2=-1)))
+
+
+def _whiten(factor: Array, columns: Array) -> Array:
+    """factor⁻¹·columns. Batch axes that share a factor become columns of one solve."""
+    batch = jnp.broadcast_shapes(factor.shape[:-2], columns.shape[:-2])
+    columns = jnp.broadcast_to(columns, batch + columns.shape[-2:])
+    shared = tuple(axis for axis in range(len(batch)) if factor.shape[axis] == 1)
+    last = tuple(range(-len(shared), 0))
+    moved, factor = jnp.moveaxis(columns, shared, last), factor.squeeze(shared)
+    kept = moved.shape[: factor.ndim - 1]
+    flat = moved.reshape(*kept, math.prod(moved.shape[len(kept) :]))
+    solved = jax.lax.linalg.triangular_solve(factor, flat, left_side=True, lower=True)
+    return jnp.moveaxis(solved.reshape(moved.shape), last, shared)

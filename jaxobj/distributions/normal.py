@@ -1,0 +1,52 @@
+"""The Gaussian distribution."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._numerics.derivatives import divide
+from jaxobj._numerics.deviance import Magnitude, exp_excess, log_ratio
+from jaxobj._numerics.stirling import HALF_LOG_2PI
+from jaxobj.distributions.base import direct_unless_close, on_support
+from jaxobj.distributions.location_scale import LocationScale
+
+
+class Normal(LocationScale):
+    """N(loc, scale²). Its negative log-density is the squared error, ½((x − loc)/scale)² + const.
+
+    Args:
+        loc: The mean.
+        scale: The standard deviation.
+        log_scale: Its logarithm, in place of `scale`: the form to learn.
+
+    >>> print(f"{Normal(0.0, 2.0).log_prob(1.0):.4f}")
+    -1.7371
+    """
+
+    def _log_prob(self, x: Array) -> Array:
+        residual, inside, missing = self._residual(x)
+        scale = self._scale
+        z = divide(residual, scale.value)
+        return on_support(-0.5 * z * z - (scale.log + HALF_LOG_2PI), inside, missing)
+
+    def _entropy(self) -> Array:
+        return self._scale.log + (0.5 + HALF_LOG_2PI) + jnp.zeros_like(self.loc)
+
+    def _cross_entropy(self, q: Any) -> Array | None:
+        if not isinstance(q, Normal):
+            return None
+        ratio = divide(self._scale.value, q._scale.value)
+        return direct_unless_close(self, q, 0.5 * ratio * ratio - q._log_prob(self.loc))
+
+    def _kl_divergence(self, q: Any) -> Array | None:
+        if not isinstance(q, Normal):
+            return None
+        z = divide(self.loc - q.loc, q._scale.value)
+        return 0.5 * z * z + scale_divergence(self._scale, q._scale)
+
+
+def scale_divergence(p: Magnitude, q: Magnitude) -> Array:
+    """The KL between Gaussians of one mean and these scales."""
+    ratio = divide(p.value, q.value)
+    return 0.5 * exp_excess(2 * log_ratio(p, q), ratio * ratio)

@@ -1,0 +1,128 @@
+"""Class labels as a target distribution."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._numerics import softmax
+from jaxobj._numerics.arrays import ArrayLike, as_array, with_rank, working_dtype
+from jaxobj._numerics.checks import UNIT_INTERVAL, Shape, class_mask, fits, whole_number
+from jaxobj._numerics.derivatives import times
+from jaxobj._numerics.deviance import magnitude
+from jaxobj._numerics.rows import class_index, pick
+from jaxobj._numerics.simplex import Probs, Rows
+from jaxobj.distributions.base import Distribution
+from jaxobj.distributions.categorical import Categorical
+from jaxobj.distributions.classes import Classes, class_numbers
+
+
+class OneHot(Classes):
+    """All mass on a label, or most of it if smoothed: a target that is never stored densely.
+
+    A label out of range, or outside `where`, makes an entropy, cross-entropy or KL +inf with
+    zero gradient, so that a zero weight removes it.
+
+    Args:
+        labels: Class numbers.
+        num_classes: The number of classes.
+        smoothing: The share of the mass that is spread evenly over the classes in `where`.
+        where: True for the possible classes.
+
+    >>> from jaxobj import cross_entropy
+    >>> target = OneHot(0, 3, smoothing=0.1)
+    >>> print(f"{cross_entropy(target, Categorical(logits=[2.0, 0.0, -1.0])):.4f}")
+    0.3365
+    """
+
+    _static = ("_num_classes",)
+
+    def __init__(
+        self,
+        labels: ArrayLike,
+        num_classes: int,
+        *,
+        smoothing: ArrayLike = 0.0,
+        where: ArrayLike = None,
+    ) -> None:
+        self.labels = as_array(labels, "labels")
+        self._num_classes = whole_number(num_classes, "num_classes", 1)
+        self.where = class_mask(where, (*self.labels.shape, num_classes))
+        amount = UNIT_INTERVAL.parameter(smoothing, "smoothing")
+        if not fits(amount.shape, self.labels.shape):
+            raise ValueError(
+                f"smoothing has shape {amount.shape}, which does not broadcast to the labels' "
+                f"{self.labels.shape}. Pass one number, or one for each label."
+            )
+        self.smoothing = None if isinstance(smoothing, int | float) and smoothing == 0 else amount
+
+    @property
+    def batch_shape(self) -> Shape:
+        return self.labels.shape
+
+    @property
+    def num_classes(self) -> int:
+        return self._num_classes
+
+    def _check_pair(self, q: Distribution) -> None:
+        if isinstance(q, Classes) and q.num_classes == self.num_classes:
+            q._check_observation(self.labels.shape)
+        super()._check_pair(q)
+
+    def _log_prob(self, x: Array) -> Array:
+        dense = self._rows(self.batch_shape, working_dtype(self))
+        return Categorical(probs=dense.values)._log_prob(x)
+
+    def _entropy(self) -> Array:
+        labels, smoothing, spread = self._columns(self.batch_shape)
+        dtype = working_dtype(self)
+        if smoothing is None:
+            return self._on_labels(jnp.zeros(self.batch_shape, dtype), labels)
+        count = self.num_classes if spread is None else spread.sum(-1, keepdims=True).clip(1)
+        each = smoothing / jnp.asarray(count, dtype)
+        moved = smoothing - each
+        entropy = -times(moved, magnitude(each).log) - (1 - moved) * jnp.log1p(-moved)
+        return self._on_labels(entropy[..., 0], labels)
+
+    def _cross_entropy(self, q: Any) -> Array | None:
+        if not hasattr(q, "_rows"):
+            return None
+        batch = jnp.broadcast_shapes(self.batch_shape, q.batch_shape)
+        if self.smoothing is None and self.where is None:
+            return -q._log_prob(self.labels)
+        value = softmax.label_cross_entropy(q._rows(batch), *self._columns(batch))
+        return jnp.where(jnp.isnan(self.labels), jnp.nan, value)
+
+    def _kl_divergence(self, q: Any) -> Array | None:
+        if self.smoothing is None or not hasattr(q, "_rows"):
+            return self._cross_entropy(q)
+        batch = jnp.broadcast_shapes(self.batch_shape, q.batch_shape)
+        value = softmax.kl_divergence(self._rows(batch), q._rows(batch))
+        return self._on_labels(value, self._columns(batch)[0])
+
+    def _columns(self, batch: Shape) -> tuple[Array, Array | None, Array | None]:
+        """The labels (−1 if impossible), smoothing and mask, shaped to stand beside rows."""
+        labels = jnp.broadcast_to(class_numbers(self.labels, self.num_classes), batch)[..., None]
+        smoothing = spread = None
+        if self.smoothing is not None:
+            smoothing = jnp.broadcast_to(UNIT_INTERVAL.or_nan(self.smoothing), batch)[..., None]
+        if self.where is not None:
+            spread = with_rank(self.where, labels.ndim)
+            spread = jnp.broadcast_to(spread, (*spread.shape[:-1], self.num_classes))
+            labels = jnp.where(pick(spread.astype("int8"), jnp.maximum(labels, 0)) > 0, labels, -1)
+        return labels, smoothing, spread
+
+    def _rows(self, batch: Shape, dtype: Any = None) -> Rows:
+        """Dense probabilities, for the rare uses that need them. All 0 for an impossible label."""
+        labels, smoothing, spread = self._columns(batch)
+        every = jnp.ones((1,) * len(batch) + (self.num_classes,), bool)
+        probs = (class_index(every) == labels).astype(dtype or working_dtype(self))
+        if smoothing is not None:
+            even = (every if spread is None else spread).astype(probs.dtype)
+            even /= even.sum(-1, keepdims=True).clip(1)
+            probs = jnp.where(labels < 0, 0, (1 - smoothing) * probs + smoothing * even)
+        return Probs(probs)
+
+    def _on_labels(self, value: Array, labels: Array) -> Array:
+        value = jnp.where(labels[..., 0] < 0, jnp.inf, value)
+        return jnp.where(jnp.isnan(self.labels), jnp.nan, value)

@@ -1,0 +1,76 @@
+"""The Poisson distribution."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._numerics.arrays import ArrayLike
+from jaxobj._numerics.checks import NON_NEGATIVE, value_or_log
+from jaxobj._numerics.derivatives import divide_or_zero, refined, with_slopes
+from jaxobj._numerics.deviance import (
+    Magnitude,
+    deviance,
+    given_magnitude,
+    log_ratio,
+    magnitude,
+)
+from jaxobj._numerics.stirling import factorial_remainder, factorial_slope
+from jaxobj.distributions.base import Distribution, on_support
+from jaxobj.distributions.counts import as_counts, count_residual
+
+
+class Poisson(Distribution):
+    """Counts whose variance equals their mean. Counts may be fractional.
+
+    Args:
+        rate: The mean; it may be 0.
+        log_rate: Its logarithm, in place of `rate`: a Poisson regression's linear predictor.
+
+    >>> print(f"{Poisson(rate=10_002_000.0).log_prob(10_000_000):.4f}")
+    -9.1780
+    """
+
+    _discrete = True
+
+    def __init__(self, *, rate: ArrayLike = None, log_rate: ArrayLike = None) -> None:
+        self.rate, self.log_rate = value_or_log("Poisson", "rate", rate, log_rate, NON_NEGATIVE)
+
+    @property
+    def _rate(self) -> Magnitude:
+        return given_magnitude(self.rate, self.log_rate, NON_NEGATIVE)
+
+    def _log_prob(self, x: Array) -> Array:
+        rate = self._rate
+        count, inside = as_counts(x, rate.value.dtype)
+        k, residual = count.high, count_residual(count, rate)
+        u = log_ratio(rate, magnitude(k), -residual)
+        log_prob = with_slopes(
+            -deviance(k, rate.value, u) - factorial_remainder(k),
+            _score(rate, k, residual),
+            (k, jnp.where(k == 0, jnp.where(rate.value == 0, 0, rate.log), u) - factorial_slope(k)),
+            where=inside & ~((rate.log == -jnp.inf) & (k > 0)),
+        )
+        return on_support(log_prob, inside, jnp.isnan(x))
+
+    def _kl_divergence(self, q: Any) -> Array | None:
+        if not isinstance(q, Poisson):
+            return None
+        own, other = self._rate, q._rate
+        u, gap = log_ratio(other, own), other.value - own.value
+        if own.given_as_log or other.given_as_log:
+            gap = refined(gap, jnp.where(jnp.abs(u) < 1, own.value * jnp.expm1(u), gap))
+        value = deviance(own.value, other.value, u)
+        slope = jnp.where(own.log == -jnp.inf, 0, -u)
+        slope = jnp.where(value == jnp.inf, 0, slope)
+        in_own = (own.log, slope * own.value) if own.given_as_log else (own.value, slope)
+        parameter, score = _score(other, own.value, -gap)
+        return with_slopes(value, in_own, (parameter, -score), where=value != jnp.inf)
+
+
+def _score(rate: Magnitude, k: Array, residual: Array) -> tuple[Array, Array]:
+    """The `with_slopes` term of k·log(rate) − rate, in the form that the rate was given in."""
+    if rate.given_as_log:
+        return rate.log, residual
+    accurate = jnp.where(rate.value == 0, -1, residual / rate.value)
+    return rate.value, refined(divide_or_zero(k, rate.value) - 1, accurate)

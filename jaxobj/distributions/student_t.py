@@ -1,0 +1,70 @@
+"""Student's t distribution."""
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._numerics.arrays import ArrayLike
+from jaxobj._numerics.checks import POSITIVE
+from jaxobj._numerics.derivatives import constant, derivative, divide, with_slopes
+from jaxobj._numerics.deviance import exp_excess
+from jaxobj._numerics.stirling import HALF_LOG_2PI, stirling_error
+from jaxobj.distributions.base import on_support
+from jaxobj.distributions.location_scale import LocationScale
+
+
+class StudentT(LocationScale):
+    """A Gaussian with heavy tails: an outlier's pull on `loc` fades as it moves away.
+
+    Args:
+        df: The degrees of freedom. 1 is the Cauchy distribution; the limit is `Normal`.
+        loc: The median.
+        scale: The width.
+        log_scale: Its logarithm, in place of `scale`.
+
+    >>> print(f"{StudentT(3.0, 0.0, 1.0).log_prob(1e20):.2f}")
+    -183.01
+    """
+
+    def __init__(
+        self, df: ArrayLike, loc: ArrayLike, scale: ArrayLike = None, *, log_scale: ArrayLike = None
+    ) -> None:
+        self.df = POSITIVE.parameter(df, "df")
+        super().__init__(loc, scale, log_scale=log_scale)
+
+    def _log_prob(self, x: Array) -> Array:
+        residual, inside, missing = self._residual(x)
+        df, scale = POSITIVE.or_nan(self.df), self._scale
+        width = scale.value * jnp.sqrt(df)
+        # In units of the larger of the two, neither the residual nor the width overflows squared.
+        unit = constant(jnp.maximum(jnp.abs(residual), width))
+        a, b = residual / unit, width / unit
+        norm = a * a + b * b
+        ratio = jnp.abs(residual) / width
+        huge = ratio > 1e15
+        log_ratio = jnp.log(jnp.where(huge, jnp.abs(residual), width)) - jnp.log(width)
+        surprise = with_slopes(
+            jnp.where(huge, 2 * log_ratio, jnp.log1p(ratio * ratio)),  # log(1 + residual²/width²)
+            (residual, 2 * a / (norm * unit)),
+            (jnp.log(width), -2 * a * a / norm),
+        )
+        slope_in_df = derivative(_log_normalizer)(df) + a * a / (2 * df * norm)
+        log_prob = with_slopes(
+            _log_normalizer(df) - scale.log - 0.5 * (df + 1) * surprise,
+            (residual, -(df + 1) * a / (norm * unit)),
+            (scale.log, (df * a * a - b * b) / norm),
+            (df, slope_in_df - 0.5 * exp_excess(-surprise)),
+        )
+        return on_support(log_prob, inside, missing)
+
+    def _entropy(self) -> Array:
+        df = POSITIVE.or_nan(self.df)
+        standard = 0.5 + divide(jnp.full_like(df, 0.5), df) - _log_normalizer(df)
+        standard += (df + 1) * derivative(_log_normalizer)(df)
+        return standard + self._scale.log + jnp.zeros_like(self.loc)
+
+
+def _log_normalizer(df: Array) -> Array:
+    """log Γ((df + 1)/2) − log Γ(df/2) − ½·log(π·df), without its large terms."""
+    half, inverse = df / 2, divide(jnp.ones_like(df), df)
+    errors = stirling_error(half + 0.5) - stirling_error(half)
+    return errors - half * exp_excess(jnp.log1p(inverse), 1 + inverse) - HALF_LOG_2PI

@@ -1,0 +1,1 @@
+"""Losses, and the MLE, MAP, regularised and minibatch objectives."""

@@ -1,0 +1,132 @@
+"""Maximum likelihood and maximum a posteriori objectives."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+
+from jaxobj._numerics.arrays import ArrayLike, PyTree, as_float
+from jaxobj._numerics.reduction import as_weights, weighted_sum
+from jaxobj._numerics.value import Value, as_pytree
+from jaxobj.information import require_distribution, self_information
+from jaxobj.objectives.objective import Objective
+from jaxobj.priors.prior import Prior, as_prior
+from jaxobj.priors.terms import Kinks, add_up
+
+
+def map_objective(
+    loglik: Callable[..., Any], prior: Callable[[PyTree], Any], *, has_aux: bool = False
+) -> "LikelihoodObjective":
+    """The negative log posterior, −Σ sample_weight·loglik − prior(params).
+
+    The data passed are taken to be all the data there is, so the objective's negative is the
+    log joint density that a sampler wants. For batches of the data, see `minibatch`.
+
+    Args:
+        loglik: `loglik(params, *data)` returns one log-probability for each observation.
+        prior: `prior(params)` returns log p(params).
+        has_aux: Whether `loglik` returns `(log_probs, aux)`.
+
+    >>> from jaxobj import Normal, gaussian_prior
+    >>> objective = map_objective(
+    ...     lambda mean, y: Normal(mean, 1.0).log_prob(y), gaussian_prior(scale=1.0)
+    ... )
+    >>> print(f"{objective(1.0, [1.0, 3.0]):.4f}")
+    5.2568
+    """
+    if prior is None:
+        raise TypeError("prior is None. For no prior use mle_objective(loglik).")
+    return LikelihoodObjective(loglik, as_prior(prior), has_aux)
+
+
+def mle_objective(loglik: Callable[..., Any], *, has_aux: bool = False) -> "LikelihoodObjective":
+    """The negative log-likelihood, −Σ sample_weight·loglik: `map_objective` with a flat prior.
+
+    >>> from jaxobj import Bernoulli
+    >>> objective = mle_objective(lambda z, y: Bernoulli(logits=z).log_prob(y))
+    >>> print(f"{objective(0.0, [0, 1, 1]):.4f}")
+    2.0794
+    """
+    return LikelihoodObjective(loglik, None, has_aux)
+
+
+def log_likelihood(model: Callable[..., Any]) -> "LogLikelihood":
+    """Turns `model(params, *inputs) -> distribution` into `loglik(params, *inputs, y)`.
+
+    Solvers can then see the distribution, and so use the Fisher matrix.
+
+    >>> from jaxobj import Poisson
+    >>> loglik = log_likelihood(lambda w, x: Poisson(log_rate=w * x))
+    >>> print(f"{loglik(0.5, 2.0, 3):.4f}")
+    -1.5100
+    """
+    return LogLikelihood(model)
+
+
+class LogLikelihood(Value):
+    """A log-likelihood that keeps its model in view."""
+
+    def __init__(self, model: Callable[..., Any]) -> None:
+        self.model = as_pytree(model, "model")
+
+    def __call__(self, params: PyTree, *data: Any, **kwargs: Any) -> Array:
+        q = self._distribution(params, data, kwargs)
+        return -self_information(q, data[-1])
+
+    def _distribution(self, params: PyTree, data: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not data:
+            raise TypeError("The observations are missing. Call it as loglik(params, *inputs, y).")
+        q = self.model(params, *data[:-1], **kwargs)
+        require_distribution(q, "The model's output")
+        return q
+
+
+class LikelihoodObjective(Objective):
+    """An MLE objective, or with a prior a MAP objective."""
+
+    def __init__(self, loglik: Callable[..., Any], prior: Prior | None, has_aux: bool) -> None:
+        if isinstance(loglik, Objective):
+            raise TypeError(
+                "loglik is already an objective, so its sign is reversed and a prior would be "
+                "applied twice. Pass the log-likelihood itself, and add priors with first + second."
+            )
+        self.loglik = as_pytree(loglik, "loglik")
+        self.prior = prior
+        self.has_aux = has_aux
+
+    def _evaluate(
+        self,
+        params: PyTree,
+        data: tuple[Any, ...],
+        sample_weight: ArrayLike,
+        kwargs: dict[str, Any],
+        *,
+        smooth: bool,
+    ) -> tuple[Array, Any]:
+        log_probs, aux = self._log_probs(params, data, kwargs)
+        terms = [weighted_sum(log_probs, as_weights(sample_weight, log_probs.shape))]
+        if self.prior is not None:
+            terms.append(self.prior._smooth(params) if smooth else self.prior(params))
+        return -add_up(terms), aux
+
+    def _kinks(self, params: PyTree) -> Kinks:
+        return super()._kinks(params) if self.prior is None else self.prior._kinks(params)
+
+    def _log_probs(
+        self, params: PyTree, data: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Array, Any]:
+        output, aux = self._split_aux(self.loglik(params, *data, **kwargs), "loglik")
+        if hasattr(output, "log_prob"):
+            raise TypeError(
+                "loglik returned a distribution. Return its log_prob(y), or wrap the function in "
+                "log_likelihood()."
+            )
+        log_probs = as_float(output, "loglik's result")
+        if not log_probs.ndim:
+            raise ValueError(
+                "loglik returned a scalar, but must return one log-probability per observation: "
+                "a sum cannot be told from a mean, and a mean makes the prior N times too strong. "
+                "Drop the .sum() or .mean(). If the likelihood does not factorise, return "
+                "total[None]."
+            )
+        return log_probs, aux

@@ -1,0 +1,56 @@
+"""What every objective shares."""
+
+import abc
+from typing import Any
+
+import jax
+from jax import Array
+
+from jaxobj._numerics.arrays import ArrayLike, PyTree
+from jaxobj._numerics.value import Value
+from jaxobj.priors.terms import Kinks
+
+
+class Objective(Value, abc.ABC):
+    """`objective(params, *data, sample_weight=None, **kwargs)` is a scalar to minimise.
+
+    With `has_aux` it is `(scalar, aux)`. Other keywords go to the log-likelihood or loss.
+    """
+
+    _static = ("has_aux",)
+    has_aux: bool
+
+    def __call__(
+        self, params: PyTree, *data: Any, sample_weight: ArrayLike = None, **kwargs: Any
+    ) -> Any:
+        value, aux = self._evaluate(params, data, sample_weight, kwargs, smooth=False)
+        return (value, aux) if self.has_aux else value
+
+    @abc.abstractmethod
+    def _evaluate(
+        self,
+        params: PyTree,
+        data: tuple[Any, ...],
+        sample_weight: ArrayLike,
+        kwargs: dict[str, Any],
+        *,
+        smooth: bool,
+    ) -> tuple[Array, Any]:
+        """The value and the auxiliary output. `smooth` leaves out the terms in `_kinks`."""
+
+    def _kinks(self, params: PyTree) -> Kinks:
+        return [None] * len(jax.tree.leaves(params))
+
+    def _split_aux(self, output: Any, name: str) -> tuple[Any, Any]:
+        if self.has_aux:
+            if not isinstance(output, tuple | list) or len(output) != 2:
+                raise TypeError(f"With has_aux=True, {name} must return a pair, (values, aux).")
+            return output[0], output[1]
+        if isinstance(output, tuple):
+            raise TypeError(f"{name} returned a tuple. If that is (values, aux), set has_aux=True.")
+        return output, None
+
+
+def scale_kinks(kinks: Kinks, factor: Array) -> Kinks:
+    """The kinks of a multiple of a function."""
+    return [x and x._replace(rate=x.rate * factor.astype(x.rate.dtype)) for x in kinks]

@@ -1,0 +1,102 @@
+"""A loss plus a penalty."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._numerics.arrays import ArrayLike, PyTree, as_float, promote
+from jaxobj._numerics.checks import NON_NEGATIVE
+from jaxobj._numerics.value import as_pytree
+from jaxobj.objectives.objective import Objective, scale_kinks
+from jaxobj.priors.penalties import Penalty
+from jaxobj.priors.prior import Prior
+from jaxobj.priors.terms import Kink, Kinks
+
+
+def regularized_objective(
+    loss: Callable[..., Any],
+    penalty: Callable[[PyTree], Any],
+    alpha: ArrayLike,
+    *,
+    has_aux: bool = False,
+) -> "RegularizedObjective":
+    """loss(params, *data) + alpha·penalty(params).
+
+    Args:
+        loss: Returns a scalar. It is handed `sample_weight` only when one is given.
+        penalty: `l2_penalty()`, `l1_penalty()` or any function of the parameters.
+        alpha: The weight of the penalty.
+        has_aux: Whether `loss` returns `(scalar, aux)`.
+
+    >>> from jaxobj import l2_penalty, mse
+    >>> ridge = regularized_objective(lambda w, x, y: mse(w * x, y), l2_penalty(), alpha=0.5)
+    >>> print(ridge(2.0, jnp.array([1.0, 2.0]), jnp.array([2.0, 3.0])))
+    1.5
+    """
+    if isinstance(penalty, Prior):
+        raise TypeError(
+            "A prior is not a penalty: a log-density has the opposite sign. Use l2_penalty or "
+            "l1_penalty, or map_objective(loglik, prior)."
+        )
+    return RegularizedObjective(loss, penalty, alpha, has_aux)
+
+
+class RegularizedObjective(Objective):
+    """A loss plus a weighted penalty."""
+
+    def __init__(
+        self, loss: Callable[..., Any], penalty: Callable[..., Any], alpha: ArrayLike, has_aux: bool
+    ) -> None:
+        self.loss = as_pytree(loss, "loss")
+        self.penalty = as_pytree(penalty, "penalty")
+        self.alpha = NON_NEGATIVE.parameter(alpha, "alpha")
+        self.has_aux = has_aux
+        if self.alpha.ndim:
+            raise ValueError(f"alpha has shape {self.alpha.shape}. Pass one; use vmap for many.")
+
+    def _evaluate(
+        self,
+        params: PyTree,
+        data: tuple[Any, ...],
+        sample_weight: ArrayLike,
+        kwargs: dict[str, Any],
+        *,
+        smooth: bool,
+    ) -> tuple[Array, Any]:
+        if isinstance(self.loss, Objective):
+            loss, aux = self.loss._evaluate(params, data, sample_weight, kwargs, smooth=smooth)
+        else:
+            weights = {} if sample_weight is None else {"sample_weight": sample_weight}
+            loss, aux = self._split_aux(self.loss(params, *data, **weights, **kwargs), "loss")
+        penalty = self.penalty
+        cost = (
+            penalty._smooth(params) if smooth and isinstance(penalty, Penalty) else penalty(params)
+        )
+        loss, cost = promote((_scalar(loss, "loss"), _scalar(cost, "penalty")))
+        return loss + NON_NEGATIVE.or_nan(self.alpha.astype(loss.dtype)) * cost, aux
+
+    def _kinks(self, params: PyTree) -> Kinks:
+        loss = self.loss
+        inner = loss._kinks(params) if isinstance(loss, Objective) else super()._kinks(params)
+        if not isinstance(self.penalty, Penalty):
+            return inner
+        own = scale_kinks(self.penalty._kinks(params), NON_NEGATIVE.or_nan(self.alpha))
+        return [_merge(a, b) if a and b else a or b for a, b in zip(inner, own, strict=True)]
+
+
+def _scalar(output: Any, name: str) -> Array:
+    value = as_float(output, f"{name}'s result")
+    if value.ndim:
+        raise ValueError(
+            f"{name} returned shape {value.shape}, but must return a scalar. Reduce it, for "
+            "example with weighted_mean."
+        )
+    return value
+
+
+def _merge(inner: Kink, own: Kink) -> Kink:
+    if inner.loc is not None:
+        raise ValueError("A leaf has L1 terms about two centres. Give it one, with select=.")
+    return Kink(jnp.add(*promote((inner.rate, own.rate))), None)

@@ -1,0 +1,248 @@
+"""The Gaussian, Laplace and elastic-net priors, and priors from any distribution."""
+
+import collections
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._numerics.arrays import PyTree
+from jaxobj._numerics.checks import NON_NEGATIVE, POSITIVE, exactly_one
+from jaxobj._numerics.derivatives import divide
+from jaxobj._numerics.stirling import HALF_LOG_2PI
+from jaxobj.distributions.laplace import Laplace
+from jaxobj.information import require_distribution, self_information
+from jaxobj.priors.prior import Prior
+from jaxobj.priors.selection import Select
+from jaxobj.priors.terms import Kink, Kinks, Selective, add_up, as_setting, beside
+
+
+def gaussian_prior(
+    *, scale: PyTree = None, precision: PyTree = None, loc: PyTree = 0.0, select: Select = None
+) -> Prior:
+    """N(loc, scale²) on each selected entry: the L2 penalty, and so weight decay.
+
+    Args:
+        scale: The standard deviation: a scalar, or a tree that is a prefix of the parameters.
+        precision: 1/scale², in place of `scale`. Entries with precision 0 have a flat prior.
+        loc: The mean, such as a tree of pretrained weights.
+        select: The leaves covered: a glob, a list of globs, a prefix tree of bools or a function
+            that returns one. By default, every floating-point leaf.
+
+    >>> prior = gaussian_prior(scale=0.5, select="w")
+    >>> print(f"{prior({'w': jnp.array([1.0, 0.0]), 'b': 7.0}):.4f}")
+    -2.4516
+    """
+    exactly_one("gaussian_prior", scale=scale, precision=precision)
+    return GaussianPrior(scale, precision, loc, select)
+
+
+def laplace_prior(
+    *, scale: PyTree = None, rate: PyTree = None, loc: PyTree = 0.0, select: Select = None
+) -> Prior:
+    """Laplace(loc, scale) on each selected entry: the L1 penalty, which gives exact zeros.
+
+    `rate` is 1/scale, and entries with rate 0 have a flat prior. The other arguments are those
+    of `gaussian_prior`.
+
+    >>> print(f"{laplace_prior(rate=2.0)(jnp.array([1.0, -0.5])):.1f}")
+    -3.0
+    """
+    exactly_one("laplace_prior", scale=scale, rate=rate)
+    return LaplacePrior(scale, rate, loc, select)
+
+
+def elastic_net_prior(*, rate: PyTree, precision: PyTree, select: Select = None) -> Prior:
+    """The normalised density ∝ exp(−rate·|w| − precision·w²/2) on each selected entry.
+
+    >>> print(f"{elastic_net_prior(rate=1.0, precision=1.0)(0.0):.4f}")
+    -0.2711
+    """
+    if rate is None or precision is None:
+        raise TypeError("elastic_net_prior needs both rate= and precision=. Either may be 0.")
+    return ElasticNetPrior(rate, precision, select)
+
+
+def prior_from(distribution: Any, *, select: Select = None) -> Prior:
+    """Any object with a `log_prob`, independently on every selected entry.
+
+    >>> from jaxobj import StudentT
+    >>> print(f"{prior_from(StudentT(3.0, 0.0, 1.0))(jnp.zeros(2)):.4f}")
+    -2.0018
+    """
+    require_distribution(distribution, "distribution")
+    return DistributionPrior(distribution, select)
+
+
+class GaussianPrior(Selective, Prior):
+    def __init__(self, scale: PyTree, precision: PyTree, loc: PyTree, select: Select) -> None:
+        super().__init__(select)
+        self.scale = as_setting(scale, "scale", POSITIVE)
+        self.precision = as_setting(precision, "precision", NON_NEGATIVE)
+        self.loc = _as_loc(loc)
+
+    def __call__(self, params: PyTree) -> Array:
+        if self.scale is None:
+            rows = self._leaves(params, loc=self.loc, precision=self.precision)
+            return _total(rows, _squares, _gaussian_normalizer)
+        rows = self._leaves(params, loc=self.loc, scale=self.scale)
+        return _total(rows, _scaled_squares, lambda x: -jnp.log(POSITIVE.or_nan(x)) - HALF_LOG_2PI)
+
+
+class LaplacePrior(Selective, Prior):
+    def __init__(self, scale: PyTree, rate: PyTree, loc: PyTree, select: Select) -> None:
+        super().__init__(select)
+        self.scale = as_setting(scale, "scale", POSITIVE)
+        self.rate = as_setting(rate, "rate", NON_NEGATIVE)
+        self.loc = _as_loc(loc)
+
+    def __call__(self, params: PyTree) -> Array:
+        return _total(self._rows(params), _distances, _laplace_normalizer)
+
+    def _smooth(self, params: PyTree) -> Array:
+        return jnp.asarray(0.0)
+
+    def _kinks(self, params: PyTree) -> Kinks:
+        rows = self._rows(params)
+        return self._place(params, (Kink(NON_NEGATIVE.or_nan(x), loc) for _, loc, x in rows))
+
+    def _rows(self, params: PyTree) -> list[tuple[Any, ...]]:
+        if self.scale is None:
+            return self._leaves(params, loc=self.loc, rate=self.rate)
+        rate = jax.tree.map(_inverse, self.scale)
+        return self._leaves(params, loc=self.loc, scale=rate)
+
+
+class ElasticNetPrior(Selective, Prior):
+    def __init__(self, rate: PyTree, precision: PyTree, select: Select) -> None:
+        super().__init__(select)
+        self.rate = as_setting(rate, "rate", NON_NEGATIVE)
+        self.precision = as_setting(precision, "precision", NON_NEGATIVE)
+
+    def __call__(self, params: PyTree) -> Array:
+        def cost(w: Array, loc: None, rate: Array, precision: Array) -> Array:
+            return _distances(w, loc, rate) + _squares(w, loc, precision)
+
+        rows = self._leaves(params, loc=None, rate=self.rate, precision=self.precision)
+        return _total(rows, cost, _elastic_normalizer)
+
+    def _smooth(self, params: PyTree) -> Array:
+        rows = self._leaves(params, loc=None, precision=self.precision)
+        return -add_up(_squares(*row) for row in rows)
+
+    def _kinks(self, params: PyTree) -> Kinks:
+        rows = self._leaves(params, rate=self.rate)
+        return self._place(params, (Kink(NON_NEGATIVE.or_nan(rate), None) for _, rate in rows))
+
+
+class DistributionPrior(Selective, Prior):
+    def __init__(self, distribution: Any, select: Select) -> None:
+        super().__init__(select)
+        # An object that is no pytree rides along as structure.
+        plain = jax.tree_util.all_leaves([distribution])
+        self.distribution = _Opaque(distribution) if plain else distribution
+
+    def __call__(self, params: PyTree) -> Array:
+        terms = []
+        for (w,) in self._leaves(params):
+            surprise = self_information(self.distribution, w)
+            if surprise.shape != w.shape[: surprise.ndim]:
+                raise ValueError(
+                    f"The distribution scores a leaf of shape {w.shape} with shape "
+                    f"{surprise.shape}. Its parameters must broadcast to every selected leaf."
+                )
+            terms.append(surprise.sum())
+        return -add_up(terms)
+
+    def _smooth(self, params: PyTree) -> Array:
+        return jnp.asarray(0.0) if isinstance(self.distribution, Laplace) else self(params)
+
+    def _kinks(self, params: PyTree) -> Kinks:
+        if not isinstance(self.distribution, Laplace):
+            return super()._kinks(params)
+        kink = Kink(_inverse(self.distribution._scale.value), self.distribution.loc)
+        return self._place(params, (kink for _ in self._leaves(params)))
+
+
+@jax.tree_util.register_static
+class _Opaque:
+    def __init__(self, distribution: Any) -> None:
+        self.log_prob = distribution.log_prob
+
+
+def _as_loc(loc: PyTree) -> PyTree:
+    """`None` stands for a mean known to be 0."""
+    return None if isinstance(loc, int | float) and loc == 0 else as_setting(loc, "loc")
+
+
+def _total(
+    rows: list[tuple[Any, ...]], cost: Callable[..., Array], normalizer: Callable[..., Array]
+) -> Array:
+    """Σ (normalizer − cost). Leaves that share their settings share one normaliser."""
+    sizes, settings = collections.Counter(), {}
+    for w, _, *setting in rows:
+        key = (w.dtype, *map(id, setting))
+        sizes[key] += w.size
+        settings[key] = setting
+    constants = [
+        float(sizes[key])
+        * normalizer(*jnp.broadcast_arrays(*(x.astype(key[0]) for x in setting))).mean()
+        for key, setting in settings.items()
+        if sizes[key]
+    ]
+    return add_up([*constants, -add_up(cost(*row) for row in rows)])
+
+
+def _offset(w: Array, loc: Array | None) -> Array:
+    return w if loc is None else w - beside(w, loc)
+
+
+def _inverse(scale: Array) -> Array:
+    return divide(jnp.ones_like(scale), POSITIVE.or_nan(scale))
+
+
+@jax.jit
+def _squares(w: Array, loc: Array | None, precision: Array) -> Array:
+    offset = _offset(w, loc)
+    return (0.5 * NON_NEGATIVE.or_nan(beside(w, precision)) * offset * offset).sum()
+
+
+@jax.jit
+def _scaled_squares(w: Array, loc: Array | None, scale: Array) -> Array:
+    return 0.5 * jnp.square(divide(_offset(w, loc), POSITIVE.or_nan(beside(w, scale)))).sum()
+
+
+@jax.jit
+def _distances(w: Array, loc: Array | None, rate: Array) -> Array:
+    offset = _offset(w, loc)
+    return (NON_NEGATIVE.or_nan(beside(w, rate)) * offset * jnp.sign(offset)).sum()
+
+
+def _gaussian_normalizer(precision: Array) -> Array:
+    flat = precision == 0
+    return jnp.where(flat, 0, 0.5 * jnp.log(jnp.where(flat, 1, precision)) - HALF_LOG_2PI)
+
+
+def _laplace_normalizer(rate: Array) -> Array:
+    return jnp.log(jnp.where(rate == 0, 2, rate) / 2)
+
+
+@jax.jit
+def _elastic_normalizer(rate: Array, precision: Array) -> Array:
+    """−log ∫ exp(−rate·|w| − precision·w²/2) dw, which is a Gaussian's Mills ratio."""
+    flat = (rate == 0) & (precision == 0)
+    # Three standard deviations out, erfc starts to cancel and its continued fraction is quick.
+    steep = rate > 3 * jnp.sqrt(precision)
+    gentle_precision = jnp.where(steep | flat, 1, precision)
+    x = jnp.where(steep, 0, rate) / jnp.sqrt(2 * gentle_precision)
+    gentle = _gaussian_normalizer(gentle_precision) - x * x - jnp.log(jax.scipy.special.erfc(x))
+    steep_rate = jnp.where(steep, rate, 1)
+    t = jnp.where(steep, precision, 0) * jnp.square(_inverse(steep_rate))
+    fraction = jnp.zeros_like(t)
+    for depth in range(48 if t.dtype == jnp.float64 else 16, 0, -1):
+        fraction = depth * t / (1 + fraction)
+    sharp = jnp.log(steep_rate) - math.log(2) + jnp.log1p(fraction)
+    return jnp.where(flat, 0, jnp.where(steep, sharp, gentle))

@@ -1,0 +1,111 @@
+"""Priors as values: log-densities over parameter trees that can be added."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._numerics.arrays import PyTree
+from jaxobj._numerics.value import as_pytree
+from jaxobj.priors.paths import leaves_with_paths, show
+from jaxobj.priors.penalties import Penalty
+from jaxobj.priors.terms import Kinks, Term, add_up
+
+
+class Prior(Term):
+    """`prior(params)` is log p(params). Leaves that it does not select have log-density 0.
+
+    `first + second` is the prior that is each on its own leaves; an overlap is an error.
+    """
+
+    def __add__(self, other: Callable[[PyTree], Any]) -> "Prior":
+        return SumPrior(self, as_prior(other))
+
+    def __radd__(self, other: Any) -> "Prior":
+        starts_a_sum = isinstance(other, int) and other == 0
+        return self if starts_a_sum else SumPrior(as_prior(other), self)
+
+    @property
+    def _normalized(self) -> bool:
+        """Whether the density is known to integrate to 1 over the leaves that it covers."""
+        return True
+
+
+class SumPrior(Prior):
+    """Independent priors on disjoint leaves."""
+
+    def __init__(self, *priors: Prior) -> None:
+        self.parts: tuple[Prior, ...] = tuple(
+            part for x in priors for part in (x.parts if isinstance(x, SumPrior) else (x,))
+        )
+
+    def __call__(self, params: PyTree) -> Array:
+        self._refuse_overlap(params)
+        return add_up(part(params) for part in self.parts)
+
+    @property
+    def _normalized(self) -> bool:
+        return all(part._normalized for part in self.parts)
+
+    def _selected(self, params: PyTree) -> list[bool]:
+        self._refuse_overlap(params)
+        masks = [part._selected(params) for part in self.parts]
+        return [any(flags) for flags in zip(*masks, strict=True)]
+
+    def _smooth(self, params: PyTree) -> Array:
+        self._refuse_overlap(params)
+        return add_up(part._smooth(params) for part in self.parts)
+
+    def _kinks(self, params: PyTree) -> Kinks:
+        each = zip(*(part._kinks(params) for part in self.parts), strict=True)
+        return [next(filter(None, kinks), None) for kinks in each]
+
+    def _refuse_overlap(self, params: PyTree) -> None:
+        masks = [x._selected(params) for x in self.parts if not isinstance(x, FunctionPrior)]
+        rows = zip(leaves_with_paths(params), *masks, strict=True)
+        if twice := [path for (path, _), *flags in rows if sum(flags) > 1]:
+            raise ValueError(
+                f"The priors overlap: {show(twice)} would get a prior twice. Give each its own "
+                "leaves with select=. For L1 and L2 on one leaf use elastic_net_prior."
+            )
+
+
+class FunctionPrior(Prior):
+    """A user's own function of the parameters. Its leaves and normalisation are unknown."""
+
+    def __init__(self, function: Callable[[PyTree], Any]) -> None:
+        self.function = as_pytree(function, "prior")
+
+    def __call__(self, params: PyTree) -> Array:
+        value = jnp.asarray(self.function(params))
+        if value.ndim:
+            raise ValueError(
+                f"The prior returned shape {value.shape}, but log p(params) is one number. Sum "
+                "it, or use prior_from(distribution)."
+            )
+        return value
+
+    @property
+    def _normalized(self) -> bool:
+        return False
+
+    def _selected(self, params: PyTree) -> list[bool]:
+        raise TypeError(
+            "A plain function does not say which leaves it covers, so it has no mask. Build the "
+            "prior with prior_from(distribution, select=...)."
+        )
+
+
+def as_prior(prior: Any) -> Prior:
+    """Accepts a prior or a plain function, and catches the things mistaken for one."""
+    if isinstance(prior, Prior):
+        return prior
+    if isinstance(prior, Penalty):
+        raise TypeError(
+            "A penalty is not a prior: it has the opposite sign and no strength. Use "
+            "gaussian_prior or laplace_prior, or regularized_objective(loss, penalty, alpha)."
+        )
+    if hasattr(prior, "log_prob"):
+        raise TypeError("A distribution is not yet a prior over a tree. Wrap it in prior_from().")
+    return FunctionPrior(prior)

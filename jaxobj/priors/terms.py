@@ -1,0 +1,129 @@
+"""What priors and penalties share: a sum over selected leaves, with settings for each leaf."""
+
+import abc
+import functools
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj._numerics.arrays import PyTree, as_array, as_float, promote
+from jaxobj._numerics.checks import Range, fits
+from jaxobj._numerics.value import Value
+from jaxobj.priors.paths import leaves_with_paths, show, spread
+from jaxobj.priors.selection import Select, as_selection
+
+
+class Kink(NamedTuple):
+    """The term Σ rate·|w − loc| that a function adds to the objective for one leaf."""
+
+    rate: Array
+    loc: Array | None
+
+
+Kinks = list[Kink | None]
+"""An entry for each leaf of the parameters."""
+
+
+class Term(Value, abc.ABC):
+    """A function of the parameters that is a smooth part and, perhaps, L1 kinks.
+
+    Optimisers ask for the two apart, to end in exact zeros.
+    """
+
+    @abc.abstractmethod
+    def __call__(self, params: PyTree) -> Array: ...
+
+    def mask(self, params: PyTree) -> PyTree:
+        """A tree of bools like `params`, True where this applies. It serves as optax's `mask=`."""
+        return jax.tree.unflatten(jax.tree.structure(params), self._selected(params))
+
+    @abc.abstractmethod
+    def _selected(self, params: PyTree) -> list[bool]: ...
+
+    def _smooth(self, params: PyTree) -> Array:
+        """The function without its kinks, up to a constant."""
+        return self(params)
+
+    def _kinks(self, params: PyTree) -> Kinks:
+        return [None] * len(jax.tree.leaves(params))
+
+
+class Selective(Term):
+    """A term over the leaves that `select` names."""
+
+    _static = ("selection",)
+
+    def __init__(self, select: Select) -> None:
+        self.selection = as_selection(select)
+
+    def _selected(self, params: PyTree) -> list[bool]:
+        return self.selection.of(params)
+
+    def _leaves(self, params: PyTree, **settings: PyTree) -> list[tuple[Any, ...]]:
+        """Each selected leaf, followed by its share of each of the prefix trees `settings`."""
+        found, chosen = leaves_with_paths(params), self._selected(params)
+        paths = [path for path, _ in found]
+        columns = []
+        for name, tree in settings.items():
+            entries = leaves_with_paths(tree, frozenset(paths))
+            column = spread({path: as_array(x, name) for path, x in entries}, paths, name)
+            for (path, leaf), entry, used in zip(found, column, chosen, strict=True):
+                if used and tree is not None:
+                    _check_entry(entry, name, path, jnp.shape(leaf))
+            columns.append(column)
+        rows = zip([leaf for _, leaf in found], *columns, strict=True)
+        return [
+            (promote(as_array(leaf, "params")), *entries)
+            for (leaf, *entries), used in zip(rows, chosen, strict=True)
+            if used
+        ]
+
+    def _place(self, params: PyTree, kinks: Iterable[Kink]) -> Kinks:
+        remaining = iter(kinks)
+        return [next(remaining) if used else None for used in self._selected(params)]
+
+
+def as_setting(tree: PyTree, name: str, allowed: Range | None = None) -> PyTree:
+    """Copies a tree's containers, so that a setting cannot move with the model it came from."""
+    if isinstance(tree, str):
+        raise TypeError(f"{name} must be a number or a tree of them, but is the text {tree!r}.")
+
+    def convert(leaf: Any) -> Array | None:
+        is_key = isinstance(leaf, Array) and jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key)
+        if is_key or not (isinstance(leaf, int | float | np.generic) or hasattr(leaf, "__array__")):
+            return None  # such as an Equinox module's activation function
+        return as_float(leaf, name) if allowed is None else allowed.parameter(leaf, name)
+
+    return jax.tree.map(convert, tree)
+
+
+def beside(leaf: Array, setting: Array) -> Array:
+    """A setting in the leaf's dtype, and ready to broadcast against it."""
+    setting = setting.astype(leaf.dtype)
+    return jnp.broadcast_to(setting, leaf.shape) if setting.ndim else setting
+
+
+def add_up(terms: Iterable[Array]) -> Array:
+    """The sum of scalars, pairwise, so that neither rounding nor the graph's depth piles up."""
+    terms = promote(list(terms))
+    while len(terms) > 1:
+        terms = [functools.reduce(operator.add, terms[i : i + 2]) for i in range(0, len(terms), 2)]
+    return terms[0]
+
+
+def _check_entry(entry: Array | None, name: str, path: tuple[str, ...], shape: Any) -> None:
+    if entry is None:
+        raise ValueError(
+            f"{name} has no entry for the selected leaf {show([path])}. Add one, or leave the "
+            "leaf out with select=."
+        )
+    if not fits(entry.shape, shape):
+        raise ValueError(
+            f"{name} has shape {entry.shape}, which does not broadcast to the shape {shape} of "
+            f"the leaf {show([path])}. Give a scalar, or a tree with an entry for each leaf."
+        )
