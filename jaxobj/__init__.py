@@ -11,6 +11,7 @@ from jaxobj.distributions.categorical import Categorical
 from jaxobj.distributions.empirical import Empirical
 from jaxobj.distributions.gamma import Gamma
 from jaxobj.distributions.laplace import Laplace
+from jaxobj.distributions.linear_categorical import LinearCategorical
 from jaxobj.distributions.multivariate_normal import MultivariateNormal
 from jaxobj.distributions.negative_binomial import NegativeBinomial
 from jaxobj.distributions.normal import Normal
@@ -37,6 +38,7 @@ __all__ = [
     "Empirical",
     "Gamma",
     "Laplace",
+    "LinearCategorical",
     "MultivariateNormal",
     "NegativeBinomial",
     "Normal",

@@ -10,7 +10,9 @@ from jax import Array
 from jaxobj._numerics.arrays import ArrayLike, as_array, promote
 from jaxobj._numerics.checks import Range
 from jaxobj.distributions.base import Distribution, check_observation
+from jaxobj.distributions.classes import Classes
 from jaxobj.distributions.empirical import Empirical
+from jaxobj.distributions.linear_categorical import LinearCategorical, streamed
 
 _BASE = Range("positive and not 1", lambda x: (x > 0) & (x != 1) & (x < np.inf))
 
@@ -94,7 +96,7 @@ def _between(quantity: str, p: Any, q: Any) -> Array:
         value = p._cross_entropy(q)
     elif isinstance(p, Distribution) and isinstance(q, Distribution):
         p._check_pair(q)
-        value = _closed_form(f"_{quantity}", p, q)
+        value = closed_form(quantity, p, q)
     if value is None:
         raise TypeError(
             f"jaxobj has no closed form for {quantity}({_name(p)}, {_name(q)}). The way out is "
@@ -110,7 +112,11 @@ def _entropy(p: Distribution) -> Array | None:
 
 
 @jax.jit(static_argnums=0)
-def _closed_form(method: str, p: Distribution, q: Distribution) -> Array | None:
+def closed_form(quantity: str, p: Distribution, q: Distribution) -> Array | None:
+    """The "cross_entropy" or "kl_divergence" of a checked pair; `None` if it has no formula."""
+    method = f"_{quantity}"
+    if isinstance(p, Classes) and isinstance(q, Classes) and LinearCategorical in map(type, (p, q)):
+        return streamed(method, p, q)
     p, q = p._align(q)
     return getattr(p, method)(q)
 

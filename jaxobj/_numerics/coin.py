@@ -8,6 +8,7 @@ from jax import Array
 from jaxobj._numerics.checks import UNIT_INTERVAL
 from jaxobj._numerics.derivatives import constant, divide_or_zero, refined, times, with_slopes
 from jaxobj._numerics.deviance import Magnitude, deviance, log_ratio, magnitude
+from jaxobj._numerics.series import log1p_of_fraction
 
 
 class Coin(NamedTuple):
@@ -45,8 +46,12 @@ class Coin(NamedTuple):
 
     def rules_out(self, successes: Array, failures: Array) -> Array:
         """Whether the outcome has probability 0."""
-        never, always = self.success.log == -jnp.inf, self.failure.log == -jnp.inf
-        return (never & (successes > 0)) | (always & (failures > 0))
+        never, always = (-jnp.inf, jnp.inf) if self.is_logit else (0, 1)
+        return (
+            jnp.where(self.parameter == never, successes, 0)
+            + jnp.where(self.parameter == always, failures, 0)
+            > 0
+        )
 
     def chain(self, slope: Array) -> tuple[Array, Array]:
         """The `with_slopes` term for a slope in the probability. An infinite one counts as 0."""
@@ -69,7 +74,7 @@ def coin(logits: Array | None, probs: Array | None) -> Coin:
     # `where` picks one smooth branch at 0, where abs and maximum have a kink.
     likely = logits >= 0
     odds = jnp.exp(jnp.where(likely, -logits, logits))
-    larger, log_larger = 1 / (1 + odds), -jnp.log1p(odds)
+    larger, log_larger = 1 / (1 + odds), -log1p_of_fraction(odds)
     success = Magnitude(
         jnp.where(likely, 1, odds) * larger, jnp.where(likely, 0, logits) + log_larger
     )

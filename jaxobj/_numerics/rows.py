@@ -21,29 +21,32 @@ def on_one_cpu() -> bool:
 def map_rows(function: Callable[..., Result], *arguments: Any) -> Result:
     """Applies a function of rows (the last axis) to pytrees of arrays of one shape.
 
+    Its results must keep the last axis, at any size.
+
     XLA's CPU backend stores every intermediate that two reductions share, so there the rows go
     through in tiles that fit the cache. Elsewhere a loop would idle a GPU or gather a sharded
     array, and the function is applied whole.
     """
-    *batch, width = jax.tree.leaves(arguments)[0].shape
-    rows, tile = math.prod(batch), max(1, _TILE_ENTRIES // width)
-    if rows <= 2 * tile or not on_one_cpu():
+    shape = jax.tree.leaves(arguments)[0].shape
+    if math.prod(shape) <= 2 * _TILE_ENTRIES or not on_one_cpu():
         return function(*arguments)
-    arguments = jax.tree.map(lambda x: x.reshape(rows, width), arguments)
+    tile, room = [], _TILE_ENTRIES // shape[-1]
+    for size in reversed(shape[:-1]):
+        tile.insert(0, max(1, min(size, room)))
+        room //= size
+    counts = [-(-size // part) for size, part in zip(shape, tile, strict=False)]
 
-    def one_tile(index: Array | int) -> Result:
-        # Slices are clamped, so the last tile overlaps its neighbour and nothing is padded.
-        cut = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, index * tile, tile), arguments)
-        return function(*cut)
+    def one_tile(index: Array, results: Result) -> Result:
+        # Slices are clamped, so a last tile overlaps its neighbour and nothing is padded.
+        place = jnp.unravel_index(index, counts)
+        start = [*(i * part for i, part in zip(place, tile, strict=True)), jnp.zeros_like(index)]
+        cut = jax.tree.map(lambda x: lax.dynamic_slice(x, start, (*tile, shape[-1])), arguments)
+        return jax.tree.map(
+            lambda x, y: lax.dynamic_update_slice(x, y, start), results, function(*cut)
+        )
 
-    count = -(-rows // tile)
-    kept = rows - (count - 1) * tile
-
-    def join(tiles: Array) -> Array:
-        whole = tiles[:-1].reshape(-1, *tiles.shape[2:])
-        return jnp.concatenate([whole, tiles[-1, -kept:]]).reshape(*batch, *tiles.shape[2:])
-
-    return jax.tree.map(join, lax.map(one_tile, jnp.arange(count)))
+    results = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
+    return lax.fori_loop(0, math.prod(counts), one_tile, results)
 
 
 def class_index(values: Array) -> Array:

@@ -10,8 +10,8 @@ from typing import Self
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.deviance import log_ratio, magnitude
 from jaxobj._numerics.derivatives import divide, divide_or_zero, refined
+from jaxobj._numerics.deviance import log_ratio, magnitude
 from jaxobj._numerics.exact import cross_difference, difference
 from jaxobj._numerics.rows import class_index, row_max, row_sum
 from jaxobj._numerics.value import Value
@@ -77,9 +77,15 @@ class Logits(Rows):
         return self.values - top
 
     def compare(self, top: Array, other: Self, other_top: Array) -> tuple[Array, Array, Array]:
-        a, b = difference(self.values, top), difference(other.values, other_top)
-        own_weights, other_weights = (jnp.exp(x.high) * (1 + x.low) for x in (a, b))
-        return own_weights, other_weights, (b.high - a.high) + (b.low - a.low)
+        high, low = difference(other.values, self.values)
+        offset = difference(other_top, top)
+        log_ratio = (high - offset.high) + (low - offset.low)
+        # Subtracting a distant top rounds. Taking the smaller weight from the larger gives both
+        # the same error, which a difference of the two then does not magnify.
+        larger = jnp.exp(jnp.maximum(self.values - top, other.values - other_top))
+        ratio = jnp.exp(jnp.where(log_ratio == log_ratio, -jnp.abs(log_ratio), 0))
+        rises = log_ratio > 0
+        return larger * jnp.where(rises, ratio, 1), larger * jnp.where(rises, 1, ratio), log_ratio
 
     def loss_slope(self, target: Array, gap: Array) -> Array:
         return refined(self.normalized()[0] - target, gap)

@@ -2,22 +2,23 @@
 
 Each function has the same plan. Reductions find a few statistics of each row; the value comes
 from those, and the gradient is one more elementwise pass. A barrier on the statistics stops XLA
-from storing the exponentials between the two. A row with no possible class is NaN, and like an
+from keeping the exponentials between the two. A row with no possible class is NaN, and like an
 infinite row has zero gradient. A probability that underflows counts as 0.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj._numerics.derivatives import constant, refined, times, with_slopes
 from jaxobj._numerics.deviance import deviance
-from jaxobj._numerics.rows import Result, class_index, map_rows, pick, row_max, row_sum
+from jaxobj._numerics.rows import Result, class_index, map_rows, pick, row_sum
 from jaxobj._numerics.series import SERIES_RADIUS, exp_tail
 from jaxobj._numerics.simplex import Rows
+
+_NARROW = 64  # On shorter rows a CPU computes exp slowly, so it is stored and not repeated.
 
 
 def label_cross_entropy(
@@ -31,7 +32,8 @@ def label_cross_entropy(
     top = fixed.top()
     at_label = type(q)(pick(fixed.values, jnp.maximum(labels, 0)))
     log_weight, weight = at_label.log_weights(top), at_label.weights(top)
-    others = row_sum(fixed.weights(top) * _other_than(index, jnp.maximum(labels, 0), top.dtype))
+    holed = _without(fixed.weights(top), jnp.maximum(labels, 0))
+    others = row_sum(holed)
     total = others + weight
     # If the label is the top, this is log1p(others). If not, the loss is at least log 2.
     log_total = jnp.log1p(others + (weight - 1))
@@ -42,12 +44,12 @@ def label_cross_entropy(
     if smoothing is not None:
         spread = jnp.ones_like(index, bool) if spread is None else spread
         share = 1 / jnp.maximum(row_sum(spread.astype(top.dtype)), 1)
-        flat = log_total - share * row_sum(jnp.where(spread, _fresh(fixed, top), 0))
+        mean = share * row_sum(jnp.where(spread, _fresh(fixed, top), 0))
         _, log_probs = q.normalized()
         plain = row_sum(jnp.where(spread | (hit > 0), log_probs, 0) * (hit - share))
-        change = refined(plain, flat - value)
+        change = refined(plain, log_weight - mean)
         terms = [(smoothing, jnp.where(jnp.isfinite(change), change, 0))]
-        value = times(1 - smoothing, value) + times(smoothing, flat)
+        value = times(1 - smoothing, value) + times(smoothing, log_total - mean)
         floor = jnp.where(spread, smoothing * share, 0)
         target = (1 - smoothing) * hit + floor
 
@@ -57,10 +59,18 @@ def label_cross_entropy(
     live = (total != 0) & (labels >= 0) & (value != jnp.inf)
     inverse = jnp.where(live, 1 / total, 0)
     at_hit = (0 if smoothing is None else smoothing) - others * inverse
-    top, inverse, at_hit, live = lax.optimization_barrier(constant((top, inverse, at_hit, live)))
-    gap = jnp.where(index == labels, at_hit, fixed.weights(top) * inverse) - floor
+    if index.shape[-1] > _NARROW:
+        top, inverse, at_hit = lax.optimization_barrier(constant((top, inverse, at_hit)))
+    gap = (
+        jnp.where(
+            index == labels,
+            at_hit,
+            (fixed.weights(top) if index.shape[-1] > _NARROW else holed) * inverse,
+        )
+        - floor
+    )
     terms = [(q.values, q.loss_slope(target, gap)), *terms]
-    return with_slopes(value[..., 0], *terms, where=live)
+    return _where_live(live, with_slopes(value[..., 0], *terms))
 
 
 def entropy(p: Rows) -> Array:
@@ -85,7 +95,7 @@ def cross_entropy(p: Rows, q: Rows) -> Array:
         return both, jnp.log1p(_top_and_rest(q)[1]) + spread / both.p_total
 
     both, value = _statistics(statistics, p, q)
-    costs = refined(-q.normalized()[1], -constant(q).log_weights(both.q_top))
+    costs = refined(-q.normalized()[1], -constant(q).log_weights(_at_top_of(p, q, both)))
     return _finish_pair(value, p, q, both, costs)
 
 
@@ -93,13 +103,11 @@ def kl_divergence(p: Rows, q: Rows) -> Array:
     """Σ p·log(p/q), as a sum of deviances, none of which is negative."""
 
     def statistics(p: Rows, q: Rows) -> tuple[_Comparison, Array]:
-        both, (p_weights, q_weights, log_ratio) = _compare(p, q)
-        q_weights *= both.p_total / both.q_total
-        terms = deviance(p_weights, q_weights, log_ratio - both.shift)
-        return both, row_sum(terms) / both.p_total
+        both, scaled = _compare(p, q)
+        return both, row_sum(deviance(*scaled)) / both.p_total
 
     both, value = _statistics(statistics, p, q)
-    log_ratio = _weights(constant(p), constant(q), both.p_top, both.q_top)[2]
+    log_ratio = _weights(constant(p), constant(q), both.p_top, _at_top_of(p, q, both))[2]
     costs = refined(p.normalized()[1] - q.normalized()[1], -log_ratio)
     return _finish_pair(value, p, q, both, costs)
 
@@ -108,8 +116,8 @@ class _Comparison(NamedTuple):
     p_top: Array
     q_top: Array
     p_total: Array
-    q_total: Array
-    shift: Array  # log(q_total / p_total), accurate when it is tiny
+    empty: Array
+    gap: Array  # q − p for each class
 
 
 def _statistics(function: Callable[..., Result], *rows: Rows) -> Result:
@@ -121,11 +129,15 @@ def _fresh(rows: Rows, top: Array) -> Array:
     return rows.log_weights(lax.optimization_barrier(top))
 
 
-def _other_than(index: Array, labels: Array, dtype: jax.typing.DTypeLike) -> Array:
-    """0 at the label and 1 elsewhere. On a CPU, XLA fuses arithmetic into a sum but not `where`."""
-    if index.shape[-1] > 2**24:  # float32 no longer tells neighbours apart
-        return (index != labels).astype(dtype)
-    return jnp.minimum(jnp.abs(index.astype(dtype) - labels.astype(dtype)), 1)
+def _without(weights: Array, labels: Array) -> Array:
+    """The weights, with 0 at the label."""
+    index = class_index(weights)
+    if not _NARROW < index.shape[-1] <= 2**24:
+        return jnp.where(index == labels, 0, weights)
+    # On a CPU, XLA fuses arithmetic into a sum, but not `where`. Floats count exactly to 2²⁴.
+    return weights * jnp.minimum(
+        jnp.abs(index.astype(weights.dtype) - labels.astype(weights.dtype)), 1
+    )
 
 
 def _top_and_rest(rows: Rows) -> tuple[Array, Array]:
@@ -148,40 +160,47 @@ def _gap(p: Array, q: Array, u: Array) -> Array:
 
 
 def _compare(p: Rows, q: Rows) -> tuple[_Comparison, tuple[Array, Array, Array]]:
+    """Also returns p's weights, q's scaled to the same total, and the log of their ratio."""
     p_top, q_top = p.top(), q.top()
-    weights = lax.optimization_barrier(_weights(p, q, p_top, q_top))
-    p_total, q_total = row_sum(weights[0]), row_sum(weights[1])
+    p_weights, q_weights, log_ratio = _weights(p, q, p_top, q_top)
+    p_total, q_total = row_sum(p_weights), row_sum(q_weights)
     # The rounding of the two totals can exceed the whole difference between close rows.
-    growth = row_sum(_gap(*weights)) / p_total
+    growth = row_sum(_gap(p_weights, q_weights, log_ratio)) / p_total
     shift = jnp.where(jnp.abs(growth) < 0.5, jnp.log1p(growth), jnp.log(q_total / p_total))
-    return _Comparison(p_top, q_top, p_total, q_total, shift), weights
+    scaled = p_weights, q_weights * (p_total / q_total), log_ratio - shift
+    empty = (p_total == 0) | (q_total == 0)
+    gap = jnp.where(empty, 0, _gap(*scaled) * (1 / p_total))
+    return _Comparison(p_top, q_top, p_total, empty, gap), scaled
+
+
+def _at_top_of(p: Rows, q: Rows, both: _Comparison) -> Array:
+    """q's entry for p's most likely class."""
+    return constant(type(q)(jnp.where(p.values == both.p_top, q.values, -jnp.inf)).top())
 
 
 def _mean_term(p: Rows, top: Array, total: Array, costs: Array) -> tuple[Array, Array]:
-    """The slope in `p` of Σ p·costs. It is 0 at a class whose cost is infinite."""
+    """The slope in `p` of Σ p·costs. It is 0 at a class whose cost is infinite.
+
+    The costs must be 0 at p's top, so that a confident row's mean is a sum of small terms.
+    """
     weights = constant(p).weights(top)
     probs = refined(p.normalized()[0], weights / jnp.where(total == 0, 1, total))
     finite = jnp.isfinite(costs)
     costs = jnp.where(finite, costs, 0)
-    # Measured from the top's cost, the mean of a confident row is a sum of small terms.
-    origin = constant(row_max(jnp.where(weights == 1, costs, -jnp.inf)))
-    costs -= jnp.where(jnp.isfinite(origin), origin, 0)
     centred = jnp.where(finite, costs - row_sum(probs * costs), 0)
     return p.values, p.mean_slope(probs, centred)
 
 
 def _finish_pair(value: Array, p: Rows, q: Rows, both: _Comparison, costs: Array) -> Array:
-    p_weights, q_weights, log_ratio = _weights(constant(p), constant(q), both.p_top, both.q_top)
-    p_inverse, q_inverse = (1 / jnp.where(x == 0, 1, x) for x in (both.p_total, both.q_total))
-    gap = _gap(p_weights * p_inverse, q_weights * q_inverse, log_ratio - both.shift)
-    return _finish(
-        value,
-        (both.p_total == 0) | (both.q_total == 0),
-        _mean_term(p, both.p_top, both.p_total, costs),
-        (q.values, q.loss_slope(p.normalized()[0], gap)),
-    )
+    in_p = _mean_term(p, both.p_top, both.p_total, costs)
+    return _finish(value, both.empty, in_p, (q.values, q.loss_slope(p.normalized()[0], both.gap)))
 
 
 def _finish(value: Array, empty: Array, *terms: tuple[Array, Array]) -> Array:
     value = jnp.where(empty, jnp.nan, value)
-    return with_slopes(value[..., 0], *terms, where=~empty & (value != jnp.inf))
+    return _where_live(~empty & (value != jnp.inf), with_slopes(value[..., 0], *terms))
+
+
+def _where_live(live: Array, value: Array) -> Array:
+    """Stops the gradient of the other rows, whose slopes are finite but meaningless."""
+    return jnp.where(live[..., 0], value, constant(value))

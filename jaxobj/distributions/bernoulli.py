@@ -46,11 +46,10 @@ class Bernoulli(Trials):
         p, given = self._coin, self._as_float(x)
         inside = (given >= 0) & (given <= 1)
         y = jnp.where(inside, given, 0)
-        residual = None if p.is_logit else y - p.parameter
         log_odds = p.log_odds()
         log_prob = with_slopes(
             p.log_likelihood(y, 1 - y),
-            (p.parameter, p.score(y, 1 - y, residual)),
+            (p.parameter, p.score(y, 1 - y, None if p.is_logit else y - p.parameter)),
             (y, jnp.where(jnp.isinf(log_odds), 0, log_odds)),
             where=~p.rules_out(y, 1 - y),
         )

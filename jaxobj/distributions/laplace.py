@@ -8,7 +8,7 @@ from jax import Array
 
 from jaxobj._numerics.derivatives import divide
 from jaxobj._numerics.deviance import exp_excess, log_ratio
-from jaxobj.distributions.base import direct_unless_close, on_support
+from jaxobj.distributions.base import direct_unless_close
 from jaxobj.distributions.location_scale import LocationScale
 
 
@@ -27,10 +27,7 @@ class Laplace(LocationScale):
     """
 
     def _log_prob(self, x: Array) -> Array:
-        residual, inside, missing = self._residual(x)
-        scale = self._scale
-        distance = divide(residual * jnp.sign(residual), scale.value)
-        return on_support(-distance - (scale.log + math.log(2)), inside, missing)
+        return self._standardized(x, lambda z: -z * jnp.sign(z) - math.log(2))
 
     def _entropy(self) -> Array:
         return self._scale.log + (1 + math.log(2)) + jnp.zeros_like(self.loc)

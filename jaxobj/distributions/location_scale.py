@@ -1,10 +1,13 @@
 """The parameters that the Normal, Laplace and Student-t families share."""
 
+from collections.abc import Callable
+
 import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._numerics.arrays import ArrayLike, as_float
 from jaxobj._numerics.checks import value_or_log
+from jaxobj._numerics.derivatives import divide, refined
 from jaxobj._numerics.deviance import Magnitude, given_magnitude
 from jaxobj.distributions.base import Distribution
 
@@ -28,3 +31,13 @@ class LocationScale(Distribution):
         x = self._as_float(x)
         inside = jnp.isfinite(x)
         return jnp.where(inside, x - self.loc, 0), inside, jnp.isnan(x)
+
+    def _standardized(self, x: Array, log_density: Callable[[Array], Array]) -> Array:
+        """The log-density of `x`, given that of the noise, which is −inf at ±inf."""
+        scale = self._scale
+        residual, inside, _ = self._residual(x)
+        masked = jnp.where(inside, log_density(divide(residual, scale.value)) - scale.log, 0)
+        # The value needs no mask, and without one XLA fuses it into the sum that follows.
+        return refined(
+            masked, log_density((self._as_float(x) - self.loc) / scale.value) - scale.log
+        )

@@ -69,6 +69,9 @@ class NegativeBinomial(Distribution):
         errors = jnp.where(k == 0, 0, error_slope(trials) - error_slope(r))
         errors = refined(error_slope(trials) - error_slope(r), errors)
         in_r = 0.5 * divide(k, r * trials) + errors - exp_excess(down, divide(losses.value, r))
+        # At k = 1 those terms cancel as the mean vanishes, and the sum has a simpler form.
+        at_one = win.value / r - exp_excess(-jnp.log1p(mean.value / r), loss.value)
+        in_r = refined(in_r, jnp.where((k == 1) & (mean.value < 1), at_one, in_r))
         in_k = jnp.where(k == 0, jnp.where(mean.value == 0, 0, wins.log), up) - factorial_slope(k)
         in_k += error_slope(trials) - divide(jnp.full_like(trials, 0.5), trials)
         possible = ~((mean.log == -jnp.inf) & (k > 0))

@@ -8,7 +8,7 @@ from jax import Array
 from jaxobj._numerics.derivatives import divide
 from jaxobj._numerics.deviance import Magnitude, exp_excess, log_ratio
 from jaxobj._numerics.stirling import HALF_LOG_2PI
-from jaxobj.distributions.base import direct_unless_close, on_support
+from jaxobj.distributions.base import direct_unless_close
 from jaxobj.distributions.location_scale import LocationScale
 
 
@@ -25,10 +25,7 @@ class Normal(LocationScale):
     """
 
     def _log_prob(self, x: Array) -> Array:
-        residual, inside, missing = self._residual(x)
-        scale = self._scale
-        z = divide(residual, scale.value)
-        return on_support(-0.5 * z * z - (scale.log + HALF_LOG_2PI), inside, missing)
+        return self._standardized(x, lambda z: -0.5 * z * z - HALF_LOG_2PI)
 
     def _entropy(self) -> Array:
         return self._scale.log + (0.5 + HALF_LOG_2PI) + jnp.zeros_like(self.loc)

@@ -5,9 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._numerics.arrays import ArrayLike, as_array, as_float, promote
+from jaxobj._numerics.arrays import ArrayLike, as_array, as_float, is_float, promote
 from jaxobj._numerics.reduction import weighted_mean
 from jaxobj.distributions.base import Distribution
+from jaxobj.distributions.classes import class_numbers
+from jaxobj.distributions.linear_categorical import LinearCategorical
 from jaxobj.information import self_information
 
 
@@ -22,8 +24,8 @@ def nll(q: Any, x: ArrayLike, *, sample_weight: ArrayLike = None, count: ArrayLi
     >>> print(f"{nll(q, labels, sample_weight=labels >= 0):.4f}")
     0.1269
     """
-    if sample_weight is not None and not isinstance(q, Distribution):
-        x = _without_padding(as_array(x, "x"), as_array(sample_weight, "sample_weight"))
+    if sample_weight is not None:
+        x = _replace_padding(q, as_array(x, "x"), as_array(sample_weight, "sample_weight"))
     return weighted_mean(self_information(q, x), sample_weight=sample_weight, count=count)
 
 
@@ -55,11 +57,17 @@ def mse(
     return weighted_mean(rows, sample_weight=sample_weight, count=count)
 
 
-def _without_padding(x: Array, weights: Array) -> Array:
-    """Puts a real observation in place of padding, where another library's gradient may be NaN."""
+def _replace_padding(q: Any, x: Array, weights: Array) -> Array:
+    """Swaps the observations of zero weight for ones that suit `q` better."""
     if weights.shape != x.shape or x.dtype == bool or not x.size:
         return x
     kept = weights != 0
+    if isinstance(q, LinearCategorical):
+        # An impossible label tells the head early that a token has no gradient.
+        return jnp.where(kept, class_numbers(x, q.num_classes), -1) if not is_float(x) else x
+    if isinstance(q, Distribution):
+        return x
+    # Another library's gradient may be NaN at padding, but is not at a real observation.
     lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
     real = jnp.where(kept.any(), jnp.where(kept, x, lowest).max(), 1)
     return jnp.where(kept, x, lax.stop_gradient(real))

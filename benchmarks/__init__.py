@@ -1,0 +1,1 @@
+"""Speed and accuracy beside other libraries. Run with `make bench` and `make accuracy`."""

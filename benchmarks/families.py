@@ -1,0 +1,131 @@
+"""Each family's mean NLL on a million observations, beside the fastest of its peers."""
+
+from collections.abc import Callable
+from typing import Any
+
+import distrax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import numpyro.distributions as numpyro
+import optax
+from jax.scipy import stats
+
+import jaxobj
+from benchmarks.timing import check_equal, heading, ms, race, row
+
+SIZE = 2**20
+UNCHECKED: dict[str, Any] = {"validate_args": False}
+
+# Each function takes a linear predictor z and the data. jaxobj's is first.
+FAMILIES: dict[str, tuple[Callable[..., np.ndarray], dict[str, Callable[..., Any]]]] = {
+    "Bernoulli": (
+        lambda rng: rng.integers(0, 2, SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.Bernoulli(logits=z).log_prob(y),
+            "optax": lambda z, y: -optax.sigmoid_binary_cross_entropy(z, y),
+            "distrax": lambda z, y: distrax.Bernoulli(logits=z).log_prob(y),
+            "NumPyro": lambda z, y: numpyro.BernoulliLogits(z, **UNCHECKED).log_prob(y),
+        },
+    ),
+    "Normal": (
+        lambda rng: rng.normal(size=SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.Normal(z, 0.7).log_prob(y),
+            "jax.scipy": lambda z, y: stats.norm.logpdf(y, z, 0.7),
+            "distrax": lambda z, y: distrax.Normal(z, 0.7).log_prob(y),
+            "NumPyro": lambda z, y: numpyro.Normal(z, 0.7, **UNCHECKED).log_prob(y),
+        },
+    ),
+    "Laplace": (
+        lambda rng: rng.laplace(size=SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.Laplace(z, 0.7).log_prob(y),
+            "jax.scipy": lambda z, y: stats.laplace.logpdf(y, z, 0.7),
+            "distrax": lambda z, y: distrax.Laplace(z, 0.7).log_prob(y),
+        },
+    ),
+    "StudentT": (
+        lambda rng: rng.standard_t(4, SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.StudentT(4.0, z, 0.7).log_prob(y),
+            "jax.scipy": lambda z, y: stats.t.logpdf(y, 4.0, z, 0.7),
+            "NumPyro": lambda z, y: numpyro.StudentT(4.0, z, 0.7, **UNCHECKED).log_prob(y),
+        },
+    ),
+    "Gamma": (
+        lambda rng: rng.gamma(3.0, size=SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.Gamma(3.0, jnp.exp(z)).log_prob(y),
+            "distrax": lambda z, y: distrax.Gamma(3.0, jnp.exp(z)).log_prob(y),
+            "NumPyro": lambda z, y: numpyro.Gamma(3.0, jnp.exp(z), **UNCHECKED).log_prob(y),
+        },
+    ),
+    "Poisson": (
+        lambda rng: rng.poisson(3.0, SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.Poisson(log_rate=z).log_prob(y),
+            "jax.scipy": lambda z, y: stats.poisson.logpmf(y, jnp.exp(z)),
+            "NumPyro": lambda z, y: numpyro.Poisson(jnp.exp(z), **UNCHECKED).log_prob(y),
+        },
+    ),
+    "Binomial": (
+        lambda rng: rng.binomial(20, 0.3, SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.Binomial(20, logits=z).log_prob(y),
+            "jax.scipy": lambda z, y: stats.binom.logpmf(y, 20, jax.nn.sigmoid(z)),
+            "NumPyro": lambda z, y: numpyro.BinomialLogits(z, 20, **UNCHECKED).log_prob(y),
+        },
+    ),
+    "NegativeBinomial": (
+        lambda rng: rng.negative_binomial(4, 0.5, SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.NegativeBinomial(log_mean=z, concentration=4.0).log_prob(
+                y
+            ),
+            "jax.scipy": lambda z, y: stats.nbinom.logpmf(y, 4.0, 4 / (4 + jnp.exp(z))),
+            "NumPyro": lambda z, y: numpyro.NegativeBinomialLogits(
+                4.0, z - np.log(4), **UNCHECKED
+            ).log_prob(y),
+        },
+    ),
+    "MultivariateNormal": (
+        lambda rng: rng.normal(size=(SIZE // 8, 8)),
+        {
+            "jaxobj": lambda z, y: jaxobj.MultivariateNormal(
+                z, covariance=np.eye(8) + 0.5
+            ).log_prob(y),
+            "jax.scipy": lambda z, y: stats.multivariate_normal.logpdf(y, z, np.eye(8) + 0.5),
+            "NumPyro": lambda z, y: numpyro.MultivariateNormal(
+                z, jnp.eye(8) + 0.5, **UNCHECKED
+            ).log_prob(y),
+        },
+    ),
+}
+
+
+def main() -> None:
+    columns = [
+        f"{part} {x}"
+        for part in ("value and gradient:", "gradient alone:")
+        for x in ("ms", "speed")
+    ]
+    heading("Families", "family", *columns)
+    rng = np.random.default_rng(0)
+    for family, (draw, log_probs) in FAMILIES.items():
+        y = jnp.asarray(draw(rng), jnp.float32)
+        z, cells = jnp.asarray(rng.normal(size=y.shape), jnp.float32), []
+        for transform in (jax.value_and_grad, jax.grad):
+            losses = {
+                name: transform(lambda z, y, f=f: -f(z, y).mean()) for name, f in log_probs.items()
+            }
+            found = race(losses, z, y, budget=1.5)
+            ours = found.pop("jaxobj")
+            peer = min(found, key=lambda name, found=found: found[name].seconds)
+            check_equal(ours.output, found[peer].output)
+            cells += [ms(ours.seconds), f"{found[peer].seconds / ours.seconds:.2f} ({peer})"]
+        row(family, *cells)
+
+
+if __name__ == "__main__":
+    main()

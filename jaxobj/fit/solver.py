@@ -1,0 +1,236 @@
+"""The solver's loop: measure the curvature, judge the point, and let a method step."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import Array, lax
+
+from jaxobj._numerics.arrays import ArrayLike, PyTree, as_array
+from jaxobj._numerics.checks import POSITIVE, is_concrete, whole_number
+from jaxobj._numerics.derivatives import with_slopes
+from jaxobj.fit.curvature import Curvature, has_fisher
+from jaxobj.fit.first_order import FirstOrder
+from jaxobj.fit.functions import as_objective
+from jaxobj.fit.implicit import differentiable
+from jaxobj.fit.newton import Newton
+from jaxobj.fit.problem import Point, Problem
+from jaxobj.fit.progress import Progress
+from jaxobj.fit.quadratic import blank_memory, measure, recall
+from jaxobj.fit.trees import as_data, compiled, merged
+from jaxobj.fit.verdict import MESSAGES, ConvergenceWarning, Status, assess, conclude
+from jaxobj.fit.weight_decay import require_optimizer
+from jaxobj.objectives.objective import Objective
+
+_RUNNING = -1
+
+
+class Solution(NamedTuple):
+    """What `minimize` returns."""
+
+    params: PyTree
+    """The last point: the minimiser, if `converged`."""
+    value: Array
+    """The objective there."""
+    steps: Array
+    """The number of steps tried."""
+    residual: Array
+    """The distance from stationarity, free of units."""
+    status: Array
+    """An integer: see `Status`."""
+
+    @property
+    def converged(self) -> Array:
+        """Whether `residual` is within `tol`, and nothing shows the point not to be a minimum."""
+        return self.status == Status.CONVERGED
+
+    @property
+    def message(self) -> Any:
+        """What happened and what to try: a string, or after `vmap` a list of them."""
+        return np.vectorize(MESSAGES.get, otypes=[object])(np.asarray(self.status)).tolist()
+
+
+def minimize(
+    objective: Callable[..., Any],
+    params: PyTree,
+    *data: Any,
+    optimizer: optax.GradientTransformation | None = None,
+    sample_weight: ArrayLike = None,
+    max_steps: int | None = None,
+    tol: ArrayLike = None,
+    progress: bool = False,
+) -> Solution:
+    """Runs to the minimiser of a scalar function, and says honestly whether it got there.
+
+    The default method is damped Newton: on the Fisher matrix if the objective was built from
+    `log_likelihood` and its family has a closed-form KL, and otherwise on the Hessian. Above
+    1,000 parameters it forms no matrix. L1 terms of a jaxobj objective end in exact zeros.
+
+    It works under `jit` and `vmap`. The solution is differentiable in the data and in the
+    objective's own numbers; if the fit did not converge, that derivative is NaN. An eager call
+    that does not converge also warns.
+
+    Args:
+        objective: `objective(params, *data)`, twice differentiable apart from its L1 terms.
+        params: The starting point. Its floating-point leaves are fitted, in float32 at least.
+        *data: Arrays, pandas objects or trees of them.
+        optimizer: An optax optimiser to use instead, with or without a line search.
+        sample_weight: A weight for each observation.
+        max_steps: By default 20,000.
+        tol: The bound on `residual`; by default 2e-12 in float64 and 6e-6 in float32.
+        progress: Whether to show a progress bar.
+
+    >>> result = minimize(lambda w: jnp.cosh(w - 3.0), 0.0)
+    >>> print(f"{result.params:.4f}", result.message)
+    3.0000 Converged.
+    """
+    if optimizer is not None:
+        require_optimizer(optimizer)
+    if not isinstance(max_steps, Array):
+        max_steps = 20_000 if max_steps is None else whole_number(max_steps, "max_steps", 0)
+    tol = None if tol is None else POSITIVE.parameter(tol, "tol")
+    weights = None if sample_weight is None else as_array(sample_weight, "sample_weight")
+    limit = np.int32(min(max_steps, 2**30)) if isinstance(max_steps, int) else max_steps
+    found = _minimize(
+        as_objective(objective), params, as_data(data), weights, optimizer, limit, tol, progress
+    )
+    found = found._replace(params=merged(found.params, params))
+    if progress:
+        jax.effects_barrier()
+    if is_concrete(found.status) and not found.converged:
+        detail = (
+            f"(residual {found.residual:.1e} after {found.steps} steps)"
+            if is_concrete(found)
+            else ""
+        )
+        warnings.warn(f"{found.message} {detail}", ConvergenceWarning, stacklevel=2)
+    return found
+
+
+@compiled
+def _minimize(
+    objective: Objective,
+    params: PyTree,
+    data: tuple[Any, ...],
+    weights: Array | None,
+    optimizer: optax.GradientTransformation | None,
+    max_steps: Array,
+    tol: Array | None,
+    progress: bool,
+) -> Solution:
+    # On an accelerator, the default float32 product keeps only three digits.
+    with jax.default_matmul_precision("highest"):
+        problem = Problem(objective, params, data, weights)
+        bound = jnp.asarray(problem.eps**0.75 if tol is None else tol, problem.start.dtype)
+        method = Newton(problem, bound) if optimizer is None else FirstOrder(problem, optimizer)
+        bar = Progress(progress, "residual", None)
+        x, report = differentiable(
+            problem, lambda x: _run(problem, method, x, max_steps, bound, bar)
+        )
+        steps, residual, status = lax.stop_gradient(report)
+        x = with_slopes(x, (x, jnp.where(status == Status.CONVERGED, 1, jnp.nan).astype(x.dtype)))
+        value = objective._evaluate(problem.params(x), data, weights, {}, smooth=False)[0]
+    return Solution(problem.unravel(x), value, steps.astype(int), residual, status.astype(int))
+
+
+class _Record(NamedTuple):
+    """The best marks so far, and how long they have stood."""
+
+    value: Array
+    residual: Array
+    decrement: Array
+    idle_steps: Array
+    idle_checks: Array
+
+
+class _Loop(NamedTuple):
+    point: Point
+    method: Any
+    memory: Array
+    record: _Record
+    steps: Array
+    residual: Array
+    status: Array
+
+
+def _run(
+    problem: Problem,
+    method: Newton | FirstOrder,
+    start: Array,
+    max_steps: Array,
+    tol: Array,
+    bar: Progress,
+) -> tuple[Array, Array]:
+    curvature = Curvature(problem, has_fisher(problem))
+
+    def iterate(loop: _Loop) -> _Loop:
+        point, record = loop.point, loop.record
+        model = measure(curvature, point.x, loop.memory, loop.steps)
+        found = assess(problem, point, model, tol)
+        bar.report(loop.steps, found.residual)
+
+        value, stationary = problem.total(point), found.residual <= tol
+        lower = value < record.value - 10 * problem.resolution(point, model.diagonal)
+        closer = jnp.where(
+            stationary,
+            found.decrement < 0.8 * record.decrement,
+            found.residual < 0.9 * record.residual,
+        )
+        better = lower | closer
+        record = _Record(
+            jnp.where(lower, value, record.value),
+            jnp.where(better, found.residual, record.residual),
+            jnp.where(
+                better,
+                jnp.where(found.decrement > 0, found.decrement, jnp.where(stationary, 0, jnp.inf)),
+                record.decrement,
+            ),
+            jnp.where(better, 0, record.idle_steps),
+            jnp.where(better, 0, record.idle_checks),
+        )
+        stalled = record.idle_steps > jnp.maximum(method.patience, loop.steps // 4)
+        last = loop.steps >= max_steps
+        polished = found.exact | (record.idle_checks >= 2) | stalled | last | (not method.polishes)
+        finite = point.finite & jnp.isfinite(value) & jnp.isfinite(model.memory).all()
+        outcomes = [
+            (~finite, Status.NOT_FINITE),
+            (stationary & found.located & polished, Status.CONVERGED),
+            (stationary & stalled & method.polishes, Status.ILL_CONDITIONED),
+            (stalled, Status.STALLED),
+            (last, Status.OUT_OF_STEPS),
+        ]
+        status = jnp.select(*zip(*((c, jnp.int32(s)) for c, s in outcomes), strict=True), _RUNNING)
+
+        budget = jnp.where(status == _RUNNING, max_steps - loop.steps, 0)
+        point, state, steps, easing = method.advance(
+            point, loop.method, model, found.residual, budget
+        )
+        record = record._replace(
+            idle_steps=record.idle_steps + steps,
+            idle_checks=record.idle_checks + (stationary & ~easing),
+        )
+        return _Loop(point, state, model.memory, record, loop.steps + steps, found.residual, status)
+
+    worst, zero = jnp.full((), jnp.inf, start.dtype), jnp.int32(0)
+    record = _Record(worst, worst, worst, zero, zero)
+    loop = _Loop(
+        problem.point(start),
+        method.init(start),
+        blank_memory(start),
+        record,
+        zero,
+        worst,
+        jnp.int32(_RUNNING),
+    )
+    loop = lax.while_loop(lambda loop: loop.status == _RUNNING, iterate, loop)
+    status = conclude(
+        problem, loop.point, recall(curvature, loop.point.x, loop.memory), loop.status, tol
+    )
+    bar.close(loop.steps, loop.residual)
+    return loop.point.x, jnp.stack(
+        [x.astype(start.dtype) for x in (loop.steps, loop.residual, status)]
+    )

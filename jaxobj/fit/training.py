@@ -1,0 +1,234 @@
+"""A fixed number of optax steps, compiled as one loop."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import Array, lax
+
+from jaxobj._numerics.arrays import ArrayLike, PyTree, as_array
+from jaxobj._numerics.checks import whole_number
+from jaxobj._numerics.reduction import total_weight
+from jaxobj.fit.functions import as_objective, trainable_kinks
+from jaxobj.fit.kinks import has_state, kinked_update
+from jaxobj.fit.progress import Progress
+from jaxobj.fit.trees import as_data, compiled, merged, trainable
+from jaxobj.fit.weight_decay import PriorState, require_optimizer
+from jaxobj.objectives.likelihood import LikelihoodObjective
+from jaxobj.objectives.minibatch import MinibatchObjective
+from jaxobj.objectives.objective import Objective
+
+State = tuple[PyTree, optax.OptState]
+Step = Callable[[State, Any], tuple[State, Array]]
+
+
+class Training(NamedTuple):
+    """What `train` returns."""
+
+    params: PyTree
+    """The parameters after the last step."""
+    opt_state: optax.OptState
+    """The optimiser's state."""
+    values: Array
+    """The objective on each step's batch, before that step."""
+
+
+def train(
+    objective: Callable[..., Any],
+    params: PyTree,
+    *data: Any,
+    optimizer: optax.GradientTransformation,
+    steps: int,
+    sample_weight: ArrayLike = None,
+    batch_size: int | None = None,
+    shuffle_key: Array | None = None,
+    progress: bool = False,
+) -> Training:
+    """Takes a fixed number of optax steps on a deterministic scalar function.
+
+    An MLE or MAP objective is stepped on per observation, as by `minibatch`, so a learning rate
+    suits any amount of data. Without `sample_weight` an observation is a row. Models with
+    dropout or state belong in a loop of your own.
+
+    Args:
+        objective: `objective(params, *data)`.
+        params: The starting point. Its floating-point leaves are trained.
+        *data: Arrays, pandas objects or trees of them, with rows on the first axis.
+        optimizer: Any optax optimiser.
+        steps: The number of steps.
+        sample_weight: A weight for each observation.
+        batch_size: Rows to a step; by default all. The rows are shuffled anew each epoch, and a
+            batch that an epoch cannot fill is completed from the next.
+        shuffle_key: The key for shuffling; by default `jax.random.key(0)`.
+        progress: Whether to show a progress bar.
+
+    >>> result = train(lambda w: (w - 3.0) ** 2, 0.0, optimizer=optax.sgd(0.1), steps=100)
+    >>> print(f"{result.params:.3f}")
+    3.000
+    """
+    require_optimizer(optimizer)
+    steps = whole_number(steps, "steps", 0)
+    batch_size = None if batch_size is None else whole_number(batch_size, "batch_size", 1)
+    weights = None if sample_weight is None else as_array(sample_weight, "sample_weight")
+    (trained, state), values = _train(
+        as_objective(objective),
+        params,
+        as_data(data),
+        weights,
+        optimizer,
+        steps,
+        batch_size,
+        shuffle_key,
+        progress,
+    )
+    if progress:
+        jax.effects_barrier()
+    return Training(merged(trained, params), state, values)
+
+
+def stepper(
+    objective: Objective,
+    params: PyTree,
+    data: tuple[Any, ...],
+    weights: Array | None,
+    optimizer: optax.GradientTransformation,
+    share: float = 1.0,
+) -> tuple[State, Step]:
+    """The first state, and a step on `(data, weights)` that hold this `share` of the rows."""
+    start = trainable(params)
+    state = optimizer.init(start)
+    _refuse_second_prior(objective, state)
+    kwargs = {}
+    if isinstance(objective, LikelihoodObjective):
+        log_probs = jax.eval_shape(lambda: objective._log_probs(params, data, {})[0])
+        rows = jnp.zeros(log_probs.shape[:1], log_probs.dtype)
+        num_data = total_weight(rows, weights)
+        kwargs = {"count": share * num_data}
+        if weights is None:
+            objective = LikelihoodObjective(_by_row(objective), objective.prior, has_aux=False)
+        objective = MinibatchObjective(objective, jnp.where(num_data == 0, 1, num_data))
+    elif isinstance(objective, MinibatchObjective) and weights is not None:
+        kwargs = {"count": share * total_weight(jnp.zeros(()), weights)}
+    kinks = trainable_kinks(objective, params)
+
+    def step(state: State, batch: Any) -> tuple[State, Array]:
+        def value_fn(x: PyTree, smooth: bool = False) -> Array:
+            return objective._evaluate(merged(x, params), *batch, dict(kwargs), smooth=smooth)[0]
+
+        x, opt_state = state
+        value, grads = jax.value_and_grad(value_fn)(x, smooth=any(kinks))
+        value = value_fn(x) if any(kinks) else value
+        updates, opt_state = kinked_update(
+            optimizer, grads, opt_state, x, kinks, value=value, grad=grads, value_fn=value_fn
+        )
+        return (optax.apply_updates(x, updates), opt_state), value
+
+    return (start, state), step
+
+
+@compiled
+def _train(
+    objective: Objective,
+    params: PyTree,
+    data: tuple[Any, ...],
+    weights: Array | None,
+    optimizer: optax.GradientTransformation,
+    steps: int,
+    batch_size: int | None,
+    key: Array | None,
+    progress: bool,
+) -> tuple[State, Array]:
+    rows = None if batch_size is None else _count_rows((data, weights))
+    whole = rows is None or batch_size is None or batch_size >= rows or steps == 0
+    share = 1.0 if whole else batch_size / rows  # pyright: ignore[reportOptionalOperand, reportOperatorIssue]
+    state, step = stepper(objective, params, data, weights, optimizer, share)
+    bar = Progress(progress and steps > 0, "objective", steps)
+
+    def advance(state: State, index: Array, chosen: Array | None = None) -> tuple[State, Array]:
+        batch = data, weights
+        if chosen is not None:
+            batch = jax.tree.map(lambda x: x[chosen] if jnp.ndim(x) else x, batch)
+        state, value = step(state, batch)
+        bar.report(index, value)
+        return state, value
+
+    if whole:
+        state, values = lax.scan(advance, state, jnp.arange(steps))
+    else:
+        assert rows is not None and batch_size is not None
+        key = jax.random.key(0) if key is None else key
+        state, values = _shuffled(advance, state, steps, rows, batch_size, key)
+    bar.close(jnp.asarray(steps), values[-1:].sum())
+    return state, values
+
+
+def _shuffled(
+    advance: Callable[..., tuple[State, Array]],
+    state: State,
+    steps: int,
+    rows: int,
+    size: int,
+    key: Array,
+) -> tuple[State, Array]:
+    """Takes consecutive batches from one random order of the rows after another."""
+
+    def order(epoch: Array | int) -> Array:
+        return jax.random.permutation(jax.random.fold_in(key, epoch), rows)
+
+    def one_epoch(carry: Any, epoch: Array) -> tuple[Any, Any]:
+        state, done, first, current = carry
+        following = order(epoch + 1)
+        queue = jnp.concatenate([current, following[:size]])
+
+        def one_batch(state: State, slot: Array) -> tuple[State, Any]:
+            start = first + slot * size
+            chosen = lax.dynamic_slice_in_dim(queue, start, size)
+            taken = (start < rows) & (done + slot < steps)
+            blank = jax.eval_shape(advance, state, slot, chosen)[1]
+            state, value = lax.cond(
+                taken,
+                lambda: advance(state, done + slot, chosen),
+                lambda: (state, jnp.zeros_like(blank)),
+            )
+            return state, (value, taken)
+
+        state, (values, taken) = lax.scan(
+            one_batch, state, jnp.arange(min(-(-rows // size), steps))
+        )
+        return (state, done + taken.sum(), first + taken.sum() * size - rows, following), (
+            values,
+            taken,
+        )
+
+    epochs = jnp.arange(-(-steps * size // rows))
+    (state, *_), (values, taken) = lax.scan(one_epoch, (state, 0, 0, order(0)), epochs)
+    return state, values.ravel()[jnp.flatnonzero(taken, size=steps)]
+
+
+def _by_row(objective: LikelihoodObjective) -> Callable[..., Array]:
+    def loglik(params: PyTree, *data: Any) -> Array:
+        log_probs = objective._log_probs(params, data, {})[0]
+        return log_probs.sum(tuple(range(1, log_probs.ndim)))
+
+    return loglik
+
+
+def _count_rows(data: Any) -> int:
+    sizes = [len(x) for x in jax.tree.leaves(data) if jnp.ndim(x)]
+    if len(set(sizes)) != 1:
+        raise ValueError(
+            f"batch_size needs data whose arrays all have one number of rows, but they have {sizes}. "
+            "Pass the rows as data, and close over any other array."
+        )
+    return sizes[0]
+
+
+def _refuse_second_prior(objective: Objective, state: optax.OptState) -> None:
+    inner = objective.objective if isinstance(objective, MinibatchObjective) else objective
+    if getattr(inner, "prior", None) is not None and has_state(state, PriorState):
+        raise ValueError(
+            "The objective and the optimiser both hold a prior, so it would be applied twice. Use "
+            "map_objective with a plain optimiser, or mle_objective with with_prior."
+        )

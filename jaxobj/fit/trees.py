@@ -1,0 +1,77 @@
+"""Users' trees on their way into compiled code, and back."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj._numerics.arrays import PyTree, as_array, is_float
+
+
+def as_data(data: tuple[Any, ...]) -> tuple[Any, ...]:
+    """Turns NumPy arrays, pandas objects and lists of numbers into JAX arrays, at any depth."""
+
+    def is_numbers(node: Any) -> bool:
+        return (
+            isinstance(node, list)
+            and bool(node)
+            and (isinstance(node[0], int | float | np.generic) or is_numbers(node[0]))
+        )
+
+    def convert(leaf: Any) -> Any:
+        wanted = is_numbers(leaf) or (hasattr(leaf, "__array__") and not isinstance(leaf, Array))
+        return as_array(leaf, "data") if wanted else leaf
+
+    return jax.tree.map(convert, data, is_leaf=is_numbers)
+
+
+def trainable(params: PyTree) -> PyTree:
+    """The floating leaves as arrays, with `None` in place of the others."""
+    leaves = jax.tree.leaves(params)
+    if any(
+        isinstance(x, complex)
+        or (isinstance(x, Array | np.ndarray) and x.dtype in ("complex64", "complex128"))
+        for x in leaves
+    ):
+        raise TypeError("params has complex leaves. Store the real and imaginary parts apart.")
+    if not any(map(is_float, leaves)):
+        raise ValueError(
+            "params has no floating-point leaf, so there is nothing to fit. Start from floats, "
+            "such as 0.0 or jnp.zeros(3)."
+        )
+
+    def strong(leaf: Any) -> Array:
+        array = as_array(leaf, "params")
+        return jnp.asarray(array, array.dtype)
+
+    return jax.tree.map(lambda x: strong(x) if is_float(x) else None, params)
+
+
+def merged(trained: PyTree, params: PyTree) -> PyTree:
+    """`params` with its floating leaves replaced: the inverse of `trainable`."""
+    new = iter(jax.tree.leaves(trained))
+    return jax.tree.map(lambda x: next(new) if is_float(x) else x, params)
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`jax.jit`, with every leaf that is not an array or a float taken as static."""
+
+    @jax.jit(static_argnums=(1, 2))
+    def run(arrays: list[Any], others: tuple[Any, ...], structure: Any) -> Any:
+        leaves = (a if a is not None else b for a, (_, b) in zip(arrays, others, strict=True))
+        return function(*structure.unflatten(leaves))
+
+    @functools.wraps(function)
+    def call(*arguments: Any) -> Any:
+        leaves, structure = jax.tree.flatten(arguments)
+        arrays = [
+            x if isinstance(x, Array | np.ndarray | np.generic | float) else None for x in leaves
+        ]
+        others = (x if a is None else None for a, x in zip(arrays, leaves, strict=True))
+        return run(arrays, tuple((type(x), x) for x in others), structure)
+
+    return call

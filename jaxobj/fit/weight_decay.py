@@ -1,0 +1,136 @@
+"""A prior as weight decay, and weight decay as a prior."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+import optax
+from jax import Array
+
+from jaxobj._numerics.arrays import ArrayLike, PyTree, is_float
+from jaxobj._numerics.checks import NON_NEGATIVE, POSITIVE, is_concrete
+from jaxobj.fit.kinks import has_state, kinked_update, searches_lines
+from jaxobj.fit.trees import merged, trainable
+from jaxobj.objectives.minibatch import as_num_data
+from jaxobj.objectives.objective import scale_kinks
+from jaxobj.priors.densities import GaussianPrior, gaussian_prior
+from jaxobj.priors.prior import Prior, as_prior
+from jaxobj.priors.selection import Select
+
+
+class PriorState(NamedTuple):
+    """The state of a `with_prior` optimiser."""
+
+    inner: optax.OptState
+
+
+def with_prior(
+    optimizer: optax.GradientTransformation, prior: Callable[[PyTree], Any], num_data: ArrayLike
+) -> optax.GradientTransformationExtraArgs:
+    """An optimiser for the *mean* NLL that ends at the MAP.
+
+    The gradient of −log p(params)/num_data is added before `optimizer` sees the gradient, and
+    so before momentum or Adam's scaling. Decoupled decay (AdamW, Lion) adds it afterwards, and
+    ends somewhere else. With full batches, L1 terms end in exact zeros.
+
+    Args:
+        optimizer: Any optax optimiser, with no weight decay of its own.
+        prior: The prior.
+        num_data: The total weight of the whole data set: its rows, or its unmasked tokens.
+
+    >>> optimizer = with_prior(optax.sgd(1.0), gaussian_prior(scale=0.5), num_data=100)
+    >>> w = jax.numpy.array(1.0)
+    >>> print(f"{optimizer.update(0 * w, optimizer.init(w), w)[0]:.2f}")
+    -0.04
+    """
+    require_optimizer(optimizer)
+    density, share = as_prior(prior), 1 / POSITIVE.or_nan(as_num_data(num_data))
+
+    def penalty(params: PyTree, smooth: bool = False) -> Array:
+        log_density = density._smooth(params) if smooth else density(params)
+        return -log_density * share.astype(log_density.dtype)
+
+    def init(params: PyTree) -> PriorState:
+        state = optimizer.init(params)
+        if has_state(state, PriorState):
+            raise ValueError(
+                "with_prior wraps another with_prior, which would apply a prior twice. Wrap once, "
+                "and join priors on different leaves with first + second."
+            )
+        return PriorState(state)
+
+    def update(
+        grads: PyTree, state: Any, params: PyTree = None, **extra: Any
+    ) -> tuple[PyTree, PriorState]:
+        if params is None:
+            raise ValueError("A prior needs the parameters: call update(grads, state, params).")
+        if loss := extra.get("value_fn"):
+            extra["value_fn"] = lambda x, **kwargs: loss(x, **kwargs) + penalty(x)
+            if searches_lines(state):
+                # A value and gradient cached by the line search hold the prior already.
+                extra["value"], grads = jax.value_and_grad(loss)(params)
+        pull = jax.grad(lambda x: penalty(merged(x, params), smooth=True))(trainable(params))
+        if "value" in extra:
+            extra["value"] = extra["value"] + penalty(params)
+        grads = jax.tree.map(
+            lambda x, g, more: g + more.astype(g.dtype) if is_float(x) and g is not None else g,
+            params,
+            grads,
+            pull,
+        )
+        kinks = scale_kinks(density._kinks(params), share)
+        updates, inner = kinked_update(optimizer, grads, state.inner, params, kinks, **extra)
+        return updates, PriorState(inner)
+
+    return optax.GradientTransformationExtraArgs(init, update)  # pyright: ignore[reportArgumentType]
+
+
+def to_l2_coefficient(prior: Prior, num_data: ArrayLike) -> Array:
+    """λ = 1/(num_data·scale²): the weight decay, beside a mean NLL, that a prior stands for.
+
+    Add it before the optimiser: `optax.chain(optax.add_decayed_weights(λ, prior.mask), adam)`.
+    It is not `optax.adamw`'s `weight_decay`. Only a zero-mean Gaussian of one scale has a λ.
+
+    >>> print(f"{to_l2_coefficient(gaussian_prior(scale=0.5), num_data=100):.2f}")
+    0.04
+    """
+    if not isinstance(prior, GaussianPrior):
+        raise TypeError(
+            "Only a single gaussian_prior is weight decay. For any other prior use "
+            "with_prior(optimizer, prior, num_data)."
+        )
+    widths = jax.tree.leaves((prior.scale, prior.precision))
+    first = widths[0].ravel()[0]
+    one_scale = (len(widths) == 1 and widths[0].size == 1) or _all_equal(widths, first)
+    if not one_scale or not _all_equal(jax.tree.leaves(prior.loc), 0):
+        raise ValueError(
+            "Weight decay pulls every weight towards 0 at one rate, but this prior is not known "
+            "to have a zero mean and a single scale. Use with_prior(optimizer, prior, num_data)."
+        )
+    precision = NON_NEGATIVE.or_nan(first) if prior.scale is None else POSITIVE.or_nan(first) ** -2
+    return precision / POSITIVE.or_nan(as_num_data(num_data))
+
+
+def from_l2_coefficient(value: ArrayLike, num_data: ArrayLike, *, select: Select = None) -> Prior:
+    """The Gaussian prior that the weight decay `value`, beside a mean NLL, stands for.
+
+    >>> print(f"{from_l2_coefficient(0.04, num_data=100).precision:.1f}")
+    4.0
+    """
+    rate = NON_NEGATIVE.parameter(value, "The L2 coefficient")
+    return gaussian_prior(precision=rate * POSITIVE.or_nan(as_num_data(num_data)), select=select)
+
+
+def require_optimizer(optimizer: Any) -> None:
+    """Raises unless this is an optax optimiser."""
+    if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
+        raise TypeError(
+            f"optimizer must be an optax optimiser, such as optax.adam(1e-2), but is {optimizer!r}."
+        )
+
+
+def _all_equal(arrays: list[Array], value: Any) -> bool:
+    return is_concrete((arrays, value)) and all(
+        np.all(np.asarray(x) == np.asarray(value)) for x in arrays
+    )
