@@ -67,15 +67,15 @@ def weighted_sum(values: Array, weights: Array | None, axis: int | None = None) 
 def total_weight(values: Array, weights: Array | None) -> Array:
     """How many observations the values stand for."""
     dtype = working_dtype(values)
-    return jnp.asarray(values.size, dtype) if weights is None else weights.astype(dtype).sum()
+    if weights is None:
+        return jnp.asarray(values.size, dtype)
+    return NON_NEGATIVE.or_nan(weights.astype(dtype)).sum()
 
 
 def per_count(total: Array, weight: Array, count: Array | None) -> Array:
     """total / count, where the count defaults to the total weight."""
-    if count is not None:
-        return divide_or_zero(total, NON_NEGATIVE.or_nan(count.astype(total.dtype)))
-    # Weights that cancel to 0 include a negative one: keep the NaN that it has made.
-    return total / jnp.where(weight == 0, 1, weight) * (weight != 0).astype(total.dtype)
+    divisor = weight if count is None else NON_NEGATIVE.or_nan(count.astype(total.dtype))
+    return divide_or_zero(total, divisor)
 
 
 @jax.jit

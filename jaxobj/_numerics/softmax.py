@@ -61,14 +61,8 @@ def label_cross_entropy(
     at_hit = (0 if smoothing is None else smoothing) - others * inverse
     if index.shape[-1] > _NARROW:
         top, inverse, at_hit = lax.optimization_barrier(constant((top, inverse, at_hit)))
-    gap = (
-        jnp.where(
-            index == labels,
-            at_hit,
-            (fixed.weights(top) if index.shape[-1] > _NARROW else holed) * inverse,
-        )
-        - floor
-    )
+    weights = fixed.weights(top) if index.shape[-1] > _NARROW else holed
+    gap = jnp.where(index == labels, at_hit, weights * inverse) - floor
     terms = [(q.values, q.loss_slope(target, gap)), *terms]
     return _where_live(live, with_slopes(value[..., 0], *terms))
 

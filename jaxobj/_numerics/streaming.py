@@ -14,6 +14,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxobj._numerics.arrays import working_dtype
 
@@ -27,6 +28,20 @@ def map_tokens(function: Function, tokens: Arrays, shared: Arrays, rank: int, ti
     The first `rank` axes of the arrays in `tokens` index the tokens, and `function` must accept
     any number of such axes. A token whose value is not finite must have zero gradient.
     """
+    layouts = [jax.typeof(x).sharding for x in tokens + shared]
+    if not any(any(layout.spec) for layout in layouts):
+        return _map_groups(function, tokens, shared, rank, tile)
+    # An explicit mesh wants a layout named for every reshape, so leave those to the compiler.
+    mesh = next(layout.mesh for layout in layouts if any(layout.spec))
+    by_token = (tuple(layout.spec)[:rank] for layout in layouts[: len(tokens)])
+    return jax.sharding.auto_axes(
+        functools.partial(_map_groups, function, rank=rank, tile=tile),
+        axes=mesh.explicit_axes,
+        out_sharding=NamedSharding(mesh, PartitionSpec(*next(filter(any, by_token), ()))),
+    )(tokens, shared)
+
+
+def _map_groups(function: Function, tokens: Arrays, shared: Arrays, rank: int, tile: int) -> Array:
     batch = tokens[0].shape[:rank]
     # Each device's tokens are one group, and a tile takes some from every group, so that under
     # data-parallel sharding no token leaves its device.
@@ -105,7 +120,7 @@ def _sweep(
     cotangent: Array | None = None,
     skip: Array | None = None,
 ) -> tuple[Array, dict[int, Array], dict[int, Array]]:
-    """The values, with the tokens' gradients written into `own` and the shared added to `totals`."""
+    """The values. The tokens' gradients are written to `own`, the shared added to `totals`."""
     length = tokens[0].shape[1]
     count = -(-length // tile)
 

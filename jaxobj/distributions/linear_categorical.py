@@ -50,8 +50,9 @@ class LinearCategorical(Classes):
         self.soft_cap = None if soft_cap is None else POSITIVE.parameter(soft_cap, "soft_cap")
         if self.kernel.ndim != 2 or self.hidden.shape[-1:] != self.kernel.shape[:1]:
             raise ValueError(
-                f"hidden has shape {self.hidden.shape} and kernel {self.kernel.shape}, but they must "
-                "be (..., features) and (features, classes). For a tied embedding pass its .T."
+                f"hidden has shape {self.hidden.shape} and kernel {self.kernel.shape}, but they "
+                "must be (..., features) and (features, classes). For a tied embedding pass "
+                "its .T."
             )
         if self.bias is not None and self.bias.shape != (self.num_classes,):
             raise ValueError(

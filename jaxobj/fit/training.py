@@ -140,26 +140,24 @@ def _train(
     key: Array | None,
     progress: bool,
 ) -> tuple[State, Array]:
-    rows = None if batch_size is None else _count_rows((data, weights))
-    whole = rows is None or batch_size is None or batch_size >= rows or steps == 0
-    share = 1.0 if whole else batch_size / rows  # pyright: ignore[reportOptionalOperand, reportOperatorIssue]
-    state, step = stepper(objective, params, data, weights, optimizer, share)
+    rows = 1 if batch_size is None else _count_rows((data, weights))
+    size = min(batch_size or rows, rows)
+    state, step = stepper(objective, params, data, weights, optimizer, size / max(rows, 1))
     bar = Progress(progress and steps > 0, "objective", steps)
 
     def advance(state: State, index: Array, chosen: Array | None = None) -> tuple[State, Array]:
         batch = data, weights
         if chosen is not None:
-            batch = jax.tree.map(lambda x: x[chosen] if jnp.ndim(x) else x, batch)
+            batch = jax.tree.map(lambda x: _take_rows(x, chosen) if jnp.ndim(x) else x, batch)
         state, value = step(state, batch)
         bar.report(index, value)
         return state, value
 
-    if whole:
+    if size == rows or steps == 0:
         state, values = lax.scan(advance, state, jnp.arange(steps))
     else:
-        assert rows is not None and batch_size is not None
         key = jax.random.key(0) if key is None else key
-        state, values = _shuffled(advance, state, steps, rows, batch_size, key)
+        state, values = _shuffled(advance, state, steps, rows, size, key)
     bar.close(jnp.asarray(steps), values[-1:].sum())
     return state, values
 
@@ -172,7 +170,12 @@ def _shuffled(
     size: int,
     key: Array,
 ) -> tuple[State, Array]:
-    """Takes consecutive batches from one random order of the rows after another."""
+    """Takes consecutive batches from one random order of the rows after another.
+
+    The loops are nested, and of fixed length, so that reverse mode works and a shuffle is never
+    inside a `cond`, which `vmap` would run at every step.
+    """
+    slots = jnp.arange(min(-(-rows // size), steps))
 
     def order(epoch: Array | int) -> Array:
         return jax.random.permutation(jax.random.fold_in(key, epoch), rows)
@@ -181,30 +184,34 @@ def _shuffled(
         state, done, first, current = carry
         following = order(epoch + 1)
         queue = jnp.concatenate([current, following[:size]])
+        starts = first + slots * size
+        taken = (starts < rows) & (done + slots < steps)
 
-        def one_batch(state: State, slot: Array) -> tuple[State, Any]:
-            start = first + slot * size
-            chosen = lax.dynamic_slice_in_dim(queue, start, size)
-            taken = (start < rows) & (done + slot < steps)
-            blank = jax.eval_shape(advance, state, slot, chosen)[1]
-            state, value = lax.cond(
-                taken,
-                lambda: advance(state, done + slot, chosen),
-                lambda: (state, jnp.zeros_like(blank)),
-            )
-            return state, (value, taken)
+        def one_batch(state: State, slot: Array) -> tuple[State, Array]:
+            def take() -> tuple[State, Array]:
+                chosen = lax.dynamic_slice_in_dim(queue, starts[slot], size)
+                return advance(state, done + slot, chosen)
 
-        state, (values, taken) = lax.scan(
-            one_batch, state, jnp.arange(min(-(-rows // size), steps))
-        )
-        return (state, done + taken.sum(), first + taken.sum() * size - rows, following), (
-            values,
-            taken,
-        )
+            blank = jnp.zeros((), jax.eval_shape(take)[1].dtype)
+            return lax.cond(taken[slot], take, lambda: (state, blank))
+
+        state, values = lax.scan(one_batch, state, slots)
+        count = taken.sum()
+        return (state, done + count, first + count * size - rows, following), (values, taken)
 
     epochs = jnp.arange(-(-steps * size // rows))
     (state, *_), (values, taken) = lax.scan(one_epoch, (state, 0, 0, order(0)), epochs)
     return state, values.ravel()[jnp.flatnonzero(taken, size=steps)]
+
+
+def _take_rows(x: Array, chosen: Array) -> Array:
+    """x[chosen]. On an explicit mesh the rows stay sharded, if the shards divide them."""
+    layout = jax.typeof(x).sharding
+    if not any(layout.spec):
+        return x[chosen]
+    if len(chosen) % (len(x) // layout.shard_shape(x.shape)[0]):
+        layout = layout.update(spec=jax.sharding.PartitionSpec(None, *tuple(layout.spec)[1:]))
+    return x.at[chosen].get(out_sharding=layout)
 
 
 def _by_row(objective: LikelihoodObjective) -> Callable[..., Array]:
@@ -219,8 +226,8 @@ def _count_rows(data: Any) -> int:
     sizes = [len(x) for x in jax.tree.leaves(data) if jnp.ndim(x)]
     if len(set(sizes)) != 1:
         raise ValueError(
-            f"batch_size needs data whose arrays all have one number of rows, but they have {sizes}. "
-            "Pass the rows as data, and close over any other array."
+            f"batch_size needs data whose arrays all have one number of rows, but they have "
+            f"{sizes}. Pass the rows as data, and close over any other array."
         )
     return sizes[0]
 

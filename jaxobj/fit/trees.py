@@ -5,11 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from jaxobj._numerics.arrays import PyTree, as_array, is_float
+from jaxobj.priors.terms import float_arrays
 
 
 def as_data(data: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -43,12 +43,7 @@ def trainable(params: PyTree) -> PyTree:
             "params has no floating-point leaf, so there is nothing to fit. Start from floats, "
             "such as 0.0 or jnp.zeros(3)."
         )
-
-    def strong(leaf: Any) -> Array:
-        array = as_array(leaf, "params")
-        return jnp.asarray(array, array.dtype)
-
-    return jax.tree.map(lambda x: strong(x) if is_float(x) else None, params)
+    return jax.tree.map(lambda x: x if is_float(x) else None, float_arrays(params))
 
 
 def merged(trained: PyTree, params: PyTree) -> PyTree:

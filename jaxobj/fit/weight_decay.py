@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jax import Array
 
 from jaxobj._numerics.arrays import ArrayLike, PyTree, is_float
-from jaxobj._numerics.checks import NON_NEGATIVE, POSITIVE, is_concrete
+from jaxobj._numerics.checks import NON_NEGATIVE, POSITIVE, Range, is_concrete
 from jaxobj.fit.kinks import has_state, kinked_update, searches_lines
 from jaxobj.fit.trees import merged, trainable
 from jaxobj.objectives.minibatch import as_num_data
@@ -40,7 +41,7 @@ def with_prior(
         num_data: The total weight of the whole data set: its rows, or its unmasked tokens.
 
     >>> optimizer = with_prior(optax.sgd(1.0), gaussian_prior(scale=0.5), num_data=100)
-    >>> w = jax.numpy.array(1.0)
+    >>> w = jnp.array(1.0)
     >>> print(f"{optimizer.update(0 * w, optimizer.init(w), w)[0]:.2f}")
     -0.04
     """
@@ -108,8 +109,8 @@ def to_l2_coefficient(prior: Prior, num_data: ArrayLike) -> Array:
             "Weight decay pulls every weight towards 0 at one rate, but this prior is not known "
             "to have a zero mean and a single scale. Use with_prior(optimizer, prior, num_data)."
         )
-    precision = NON_NEGATIVE.or_nan(first) if prior.scale is None else POSITIVE.or_nan(first) ** -2
-    return precision / POSITIVE.or_nan(as_num_data(num_data))
+    precision = _valid(first, NON_NEGATIVE) if prior.scale is None else _valid(first) ** -2
+    return precision / _valid(as_num_data(num_data))
 
 
 def from_l2_coefficient(value: ArrayLike, num_data: ArrayLike, *, select: Select = None) -> Prior:
@@ -119,7 +120,7 @@ def from_l2_coefficient(value: ArrayLike, num_data: ArrayLike, *, select: Select
     4.0
     """
     rate = NON_NEGATIVE.parameter(value, "The L2 coefficient")
-    return gaussian_prior(precision=rate * POSITIVE.or_nan(as_num_data(num_data)), select=select)
+    return gaussian_prior(precision=rate * _valid(as_num_data(num_data)), select=select)
 
 
 def require_optimizer(optimizer: Any) -> None:
@@ -128,6 +129,11 @@ def require_optimizer(optimizer: Any) -> None:
         raise TypeError(
             f"optimizer must be an optax optimiser, such as optax.adam(1e-2), but is {optimizer!r}."
         )
+
+
+def _valid(x: Array, allowed: Range = POSITIVE) -> Array:
+    """`allowed.or_nan`, keeping a Python number weak so that it never widens float32 weights."""
+    return x * jnp.where(allowed.contains(x), 1.0, jnp.nan)
 
 
 def _all_equal(arrays: list[Array], value: Any) -> bool:

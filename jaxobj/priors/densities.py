@@ -89,7 +89,7 @@ class GaussianPrior(Selective, Prior):
             rows = self._leaves(params, loc=self.loc, precision=self.precision)
             return _total(rows, _squares, _gaussian_normalizer)
         rows = self._leaves(params, loc=self.loc, scale=self.scale)
-        return _total(rows, _scaled_squares, lambda x: -jnp.log(POSITIVE.or_nan(x)) - HALF_LOG_2PI)
+        return _total(rows, _scaled_squares, lambda x: -jnp.log(x) - HALF_LOG_2PI)
 
 
 class LaplacePrior(Selective, Prior):
@@ -100,20 +100,21 @@ class LaplacePrior(Selective, Prior):
         self.loc = _as_loc(loc)
 
     def __call__(self, params: PyTree) -> Array:
-        return _total(self._rows(params), _distances, _laplace_normalizer)
+        if self.scale is None:
+            rows = self._leaves(params, loc=self.loc, rate=self.rate)
+            return _total(rows, _distances, _laplace_normalizer)
+        rows = self._leaves(params, loc=self.loc, scale=self.scale)
+        return _total(rows, _scaled_distances, lambda x: -jnp.log(x) - math.log(2))
 
     def _smooth(self, params: PyTree) -> Array:
         return jnp.asarray(0.0)
 
     def _kinks(self, params: PyTree) -> Kinks:
-        rows = self._rows(params)
-        return self._place(params, (Kink(NON_NEGATIVE.or_nan(x), loc) for _, loc, x in rows))
-
-    def _rows(self, params: PyTree) -> list[tuple[Any, ...]]:
         if self.scale is None:
-            return self._leaves(params, loc=self.loc, rate=self.rate)
-        rate = jax.tree.map(_inverse, self.scale)
-        return self._leaves(params, loc=self.loc, scale=rate)
+            rows = self._leaves(params, loc=self.loc, rate=self.rate)
+            return self._place(params, (Kink(NON_NEGATIVE.or_nan(x), loc) for _, loc, x in rows))
+        rows = self._leaves(params, loc=self.loc, scale=self.scale)
+        return self._place(params, (Kink(_inverse(x), loc) for _, loc, x in rows))
 
 
 class ElasticNetPrior(Selective, Prior):
@@ -221,6 +222,12 @@ def _distances(w: Array, loc: Array | None, rate: Array) -> Array:
     return (NON_NEGATIVE.or_nan(beside(w, rate)) * offset * jnp.sign(offset)).sum()
 
 
+@jax.jit
+def _scaled_distances(w: Array, loc: Array | None, scale: Array) -> Array:
+    offset = _offset(w, loc)
+    return divide(offset * jnp.sign(offset), POSITIVE.or_nan(beside(w, scale))).sum()
+
+
 def _gaussian_normalizer(precision: Array) -> Array:
     flat = precision == 0
     return jnp.where(flat, 0, 0.5 * jnp.log(jnp.where(flat, 1, precision)) - HALF_LOG_2PI)
@@ -240,7 +247,7 @@ def _elastic_normalizer(rate: Array, precision: Array) -> Array:
     x = jnp.where(steep, 0, rate) / jnp.sqrt(2 * gentle_precision)
     gentle = _gaussian_normalizer(gentle_precision) - x * x - jnp.log(jax.scipy.special.erfc(x))
     steep_rate = jnp.where(steep, rate, 1)
-    t = jnp.where(steep, precision, 0) * jnp.square(_inverse(steep_rate))
+    t = divide(jnp.where(steep, precision, 0) * _inverse(steep_rate), steep_rate)
     fraction = jnp.zeros_like(t)
     for depth in range(48 if t.dtype == jnp.float64 else 16, 0, -1):
         fraction = depth * t / (1 + fraction)

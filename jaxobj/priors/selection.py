@@ -83,8 +83,9 @@ def _as_flags(tree: PyTree) -> tuple[tuple[Path, bool], ...]:
             isinstance(flag, bool) or getattr(flag, "dtype", 0) == bool
         ):
             raise TypeError(
-                f"select holds a {type(flag).__name__} at {show([path])}, but takes globs, or one "
-                "bool for each leaf. To leave out single entries give them a precision or rate of 0."
+                f"select holds a {type(flag).__name__} at {show([path])}, but takes globs, or "
+                "one bool for each leaf. To leave out single entries give them a precision or rate "
+                "of 0."
             )
     return tuple((path, bool(flag)) for path, flag in found)
 

@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import itertools
 import operator
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._numerics.arrays import PyTree, as_array, as_float, promote
+from jaxobj._numerics.arrays import PyTree, as_array, as_float, is_float, promote, working_dtype
 from jaxobj._numerics.checks import Range, fits
 from jaxobj._numerics.value import Value
 from jaxobj.priors.paths import leaves_with_paths, show, spread
@@ -76,12 +77,8 @@ class Selective(Term):
                 if used and tree is not None:
                     _check_entry(entry, name, path, jnp.shape(leaf))
             columns.append(column)
-        rows = zip([leaf for _, leaf in found], *columns, strict=True)
-        return [
-            (promote(as_array(leaf, "params")), *entries)
-            for (leaf, *entries), used in zip(rows, chosen, strict=True)
-            if used
-        ]
+        rows = zip(float_arrays([leaf for _, leaf in found]), *columns, strict=True)
+        return [(promote(w), *entries) for w, *entries in itertools.compress(rows, chosen)]
 
     def _place(self, params: PyTree, kinks: Iterable[Kink]) -> Kinks:
         remaining = iter(kinks)
@@ -100,6 +97,13 @@ def as_setting(tree: PyTree, name: str, allowed: Range | None = None) -> PyTree:
         return as_float(leaf, name) if allowed is None else allowed.parameter(leaf, name)
 
     return jax.tree.map(convert, tree)
+
+
+def float_arrays(params: PyTree) -> PyTree:
+    """Makes the floating leaves arrays. Python floats take the working dtype of the others."""
+    params = jax.tree.map(lambda x: as_array(x, "params") if is_float(x) else x, params)
+    dtype = working_dtype(params)
+    return jax.tree.map(lambda x: x.astype(dtype) if is_float(x) and x.weak_type else x, params)
 
 
 def beside(leaf: Array, setting: Array) -> Array:
