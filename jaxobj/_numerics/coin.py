@@ -55,13 +55,11 @@ class Coin(NamedTuple):
 
     def chain(self, slope: Array) -> tuple[Array, Array]:
         """The `with_slopes` term for a slope in the probability. An infinite one counts as 0."""
-        slope = jnp.where(jnp.isinf(slope) | self._both_certain(slope), 0, slope)
+        certain = jnp.isinf(self.success.log - self.failure.log)  # Here NaN is inf − inf.
+        slope = jnp.where(jnp.isinf(slope) | (certain & jnp.isnan(slope)), 0, slope)
         if self.is_logit:
             slope *= self.success.value * self.failure.value
         return self.parameter, slope
-
-    def _both_certain(self, slope: Array) -> Array:
-        return jnp.isnan(slope) & self.rules_out(jnp.ones_like(slope), jnp.ones_like(slope))
 
 
 def coin(logits: Array | None, probs: Array | None) -> Coin:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._numerics.checks import POSITIVE, Range
-from jaxobj._numerics.derivatives import constant, refined, times
+from jaxobj._numerics.derivatives import constant, divide, refined, times, with_slopes
 from jaxobj._numerics.series import SERIES_RADIUS, exp_tail
 
 
@@ -30,6 +30,20 @@ def given_magnitude(value: Array | None, log: Array | None, allowed: Range = POS
         return Magnitude(jnp.exp(log), log, given_as_log=True)
     assert value is not None
     return magnitude(allowed.or_nan(value))
+
+
+def over(x: Array, b: Magnitude) -> Array:
+    """x / b. The slope in a given logarithm skips that in `b`, which can overflow on the way."""
+    value = divide(x, b.value)
+    if not b.given_as_log:
+        return value
+    return with_slopes(value, (x, divide(jnp.ones_like(b.value), b.value)), (b.log, -value))
+
+
+def ratio(a: Magnitude, b: Magnitude) -> Array:
+    """a / b, with the care of `over` on both sides."""
+    value = over(a.value, b)
+    return with_slopes(value, (a.log, value), (b.log, -value)) if a.given_as_log else value
 
 
 def log_ratio(a: Magnitude, b: Magnitude, gap: Array | None = None) -> Array:

@@ -33,8 +33,8 @@ def as_pair(x: Array, dtype: np.dtype) -> Pair:
     high = x.astype(dtype)
     if x.dtype.itemsize < 4 or not jnp.issubdtype(x.dtype, jnp.integer):
         return Pair(high, jnp.zeros_like(high))
-    lost = lax.bitcast_convert_type(x - high.astype(x.dtype), f"int{8 * x.dtype.itemsize}")
-    return Pair(high, lost.astype(dtype))
+    upper = x >> 16 << 16  # Each half of the bits fits in a float.
+    return Pair(high, (upper.astype(dtype) - high) + (x - upper).astype(dtype))
 
 
 def difference(a: Array, b: Array) -> Pair:

@@ -4,13 +4,17 @@
 form (2000) cancels the large terms on paper, and leaves a deviance and the small remainders here.
 """
 
+import functools
 import math
+from fractions import Fraction
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from numpy.polynomial import polynomial as algebra
 
-from jaxobj._numerics.derivatives import derivative, divide
+from jaxobj._numerics.derivatives import divide
 from jaxobj._numerics.series import polynomial
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -36,17 +40,28 @@ _RATIONAL = {
 # fmt: on
 
 
-def stirling_error(x: Array) -> Array:
-    """log Γ(x) − [(x − ½)·log x − x + ½·log 2π], for x > 0. It falls as 1/(12x)."""
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def stirling_error(x: Array, order: int = 0) -> Array:
+    """log Γ(x) − [(x − ½)·log x − x + ½·log 2π] for x > 0, or its derivative of this order.
+
+    It falls as 1/(12x). Every order has a closed form, because the Hessian of a gamma KL needs the
+    fourth, and XLA takes minutes to compile what nested differentiation makes of it.
+    """
     small = x < 1
-    below_one = jnp.where(small, x, 1)
-    one_step = (below_one + 0.5) * (jnp.log1p(below_one) - jnp.log(below_one)) - 1
-    return _error_above_one(jnp.where(small, x + 1, x)) + jnp.where(small, one_step, 0)
+    one_step = (x + 0.5) * _log_step(x, order) + (order * _log_step(x, order - 1) if order else -1)
+    return _error_above_one(jnp.where(small, x + 1, x), order) + jnp.where(small, one_step, 0)
+
+
+@stirling_error.defjvp
+def _stirling_error_jvp(
+    order: int, primals: tuple[Array], tangents: tuple[Array]
+) -> tuple[Array, Array]:
+    return stirling_error(*primals, order), stirling_error(*primals, order + 1) * tangents[0]
 
 
 def digamma_remainder(x: Array) -> Array:
     """log x − ψ(x), for x > 0."""
-    return divide(jnp.full_like(x, 0.5), x) - derivative(stirling_error)(x)
+    return divide(jnp.full_like(x, 0.5), x) - stirling_error(x, 1)
 
 
 def factorial_remainder(k: Array) -> Array:
@@ -68,10 +83,31 @@ def binomial_remainder(a: Array, b: Array) -> Array:
     return jnp.where(small == 0, 0, factorial_remainder(small) - growth)
 
 
-def _error_above_one(x: Array) -> Array:
-    numerator, denominator = _RATIONAL[x.dtype.name]
-    t = divide(jnp.ones_like(x), x)
-    return t * polynomial(numerator, t * t) / (12 * polynomial(denominator, t * t))
+def _log_step(x: Array, order: int) -> Array:
+    """A derivative of log(1 + x) − log x."""
+    if order == 0:
+        return jnp.log1p(x) - jnp.log(x)
+    return math.factorial(order - 1) * ((-1 / x) ** order - (-1 / (1 + x)) ** order)
+
+
+def _error_above_one(x: Array, order: int = 0) -> Array:
+    t = 1 / x
+    numerator = [float(c) / 12 for c in _numerator(x.dtype.name, order)]
+    denominator = polynomial(_RATIONAL[x.dtype.name][1], t * t)
+    return polynomial(numerator, t * t) * (t / denominator) ** (order + 1)
+
+
+@functools.cache
+def _numerator(dtype: str, order: int) -> np.ndarray:
+    """The N of a derivative N(1/x²) / (12·(x·D(1/x²))^(order + 1)), by the quotient rule."""
+    first, d = (np.array([Fraction(c) for c in part]) for part in _RATIONAL[dtype])
+    if order == 0:
+        return first
+    n = _numerator(dtype, order - 1)
+    return algebra.polysub(
+        algebra.polymul(n, 2 * order * np.arange(len(d)).astype(object) * d),
+        algebra.polymul((order + 2 * np.arange(len(n))).astype(object) * n, d),
+    )
 
 
 def _bounded_remainder(k: Array) -> Array:

@@ -9,7 +9,7 @@ from jax import Array, lax
 
 from jaxobj._numerics.arrays import ArrayLike, as_array, promote, working_dtype
 from jaxobj._numerics.checks import NON_NEGATIVE, Shape
-from jaxobj._numerics.derivatives import divide_or_zero, refined, times
+from jaxobj._numerics.derivatives import constant, divide_or_zero, refined, times
 from jaxobj._numerics.deviance import deviance, magnitude
 from jaxobj._numerics.reduction import as_weights, per_count, total_weight, weighted_sum
 from jaxobj.distributions.base import Distribution, on_support
@@ -59,8 +59,8 @@ class Empirical(Distribution):
         whole = (*q.batch_shape, *q.event_shape)
         if self.event_shape != whole:
             raise ValueError(
-                f"Each sample has shape {self.event_shape}, but must have q's whole shape, {whole}. "
-                "For one target for each of a batch of predictions, use nll(q, targets)."
+                f"Each sample has shape {self.event_shape}, but must have q's whole shape, "
+                f"{whole}. For one target for each of a batch of predictions, use nll(q, targets)."
             )
 
     def _log_prob(self, x: Array) -> Array:
@@ -75,9 +75,14 @@ class Empirical(Distribution):
         return Categorical(probs=self._masses()[0])._entropy()
 
     def _cross_entropy(self, q: Any) -> Array:
-        weights, count = self.sample_weight, len(self.samples)
-        log_prob = jnp.asarray(q.log_prob(self.samples))
-        one = jax.eval_shape(q.log_prob, self.samples[0]).shape
+        samples, weights, count = self.samples, self.sample_weight, len(self.samples)
+        if weights is not None and not isinstance(q, Distribution):
+            # Another library's gradient may be NaN at padding, but is not at a real sample.
+            kept = (weights != 0).reshape(count, *(1,) * len(self.event_shape))
+            real = jnp.where(kept.any(), samples[jnp.argmax(kept)], jnp.ones_like(samples[0]))
+            samples = jnp.where(kept, samples, constant(real)[None])
+        log_prob = jnp.asarray(q.log_prob(samples))
+        one = jax.eval_shape(q.log_prob, samples[0]).shape
         if log_prob.shape != (count, *one) or one != self.event_shape[: len(one)]:
             raise ValueError(
                 f"Each sample has shape {self.event_shape}, but q scores one with shape {one}. "
@@ -100,12 +105,12 @@ class Empirical(Distribution):
         u = jnp.where(seen, log_q, 0) - jnp.where(seen, p.log, 0)
         plain = -times(p.value, u).sum()
         if isinstance(q, Categorical | Bernoulli):
-            accurate = _finite_divergence(p.value, values, q)
+            accurate = _finite_divergence(masses.astype(log_q.dtype), values, q)
         else:
             # The deviances of the outcomes seen, and q's mass on all the others.
             q_seen = jnp.where(seen, jnp.exp(log_q), 0)
             accurate = deviance(p.value, q_seen, u).sum() + jnp.maximum(1 - q_seen.sum(), 0)
-        value = jnp.where(jnp.isfinite(plain), refined(plain, accurate), lax.stop_gradient(plain))
+        value = jnp.where(jnp.isfinite(plain), refined(plain, accurate), constant(plain))
         return jnp.where(jnp.all(whole) & seen.any(), value, jnp.nan)
 
     def _masses(self, queries: Array | None = None) -> tuple[Array, Array]:
@@ -121,16 +126,22 @@ class Empirical(Distribution):
             with jax.numpy_dtype_promotion("standard"):
                 rows = jnp.concatenate([rows, queries])
             weights = jnp.pad(weights, (0, len(queries)))
-        outcome = _number_rows(lax.stop_gradient(rows))
+        outcome = _number_rows(constant(rows))
         return _sum_by(outcome, weights), outcome
 
 
-def _finite_divergence(probs: Array, values: Array, q: Categorical | Bernoulli) -> Array | None:
+def _finite_divergence(masses: Array, values: Array, q: Categorical | Bernoulli) -> Array:
     """The KL where the outcomes can be listed, so that the unseen ones need no subtraction."""
-    classes = q.num_classes if isinstance(q, Categorical) else 2
-    counts = jnp.zeros(classes, probs.dtype).at[values.astype(jnp.int32)].add(probs, mode="drop")
-    p = Categorical(probs=counts) if isinstance(q, Categorical) else Bernoulli(probs=counts[1])
-    return p._kl_divergence(q)
+    if isinstance(q, Bernoulli) and q.logits is not None:
+        q = Categorical(logits=jnp.stack([q._coin.failure.log, q._coin.success.log]))
+    elif isinstance(q, Bernoulli):
+        q = Categorical(probs=jnp.stack([q._coin.failure.value, q._coin.success.value]))
+    counts = jnp.zeros(q.num_classes, masses.dtype)
+    value = Categorical(
+        probs=counts.at[values.astype(int)].add(masses, mode="drop")
+    )._kl_divergence(q)
+    assert value is not None
+    return value
 
 
 def _number_rows(rows: Array) -> Array:

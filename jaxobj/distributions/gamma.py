@@ -75,31 +75,47 @@ class Gamma(Distribution):
     def _cross_entropy(self, q: Any) -> Array | None:
         if not isinstance(q, Gamma):
             return None
-        (a, rate), (b, _) = self._parameters(), q._parameters()
+        (a, rate), (b, other_rate) = self._parameters(), q._parameters()
+        scaled, gap, u = self._scaled_mean(q)
         direct = jnp.log(a) - jnp.log(rate) + stirling_error(b) + HALF_LOG_2PI - 0.5 * jnp.log(b)
-        direct += (b - 1) * digamma_remainder(a) + self._mean_divergence(q)
+        direct += (b - 1) * digamma_remainder(a) + deviance(b, scaled, u)
+        gap_plus_one = jnp.where(b < 2, scaled - (b - 1), gap + 1)
+        direct = with_slopes(
+            direct,
+            (a, divide(gap_plus_one, a) + (b - 1) * derivative(digamma_remainder)(a)),
+            (rate, -divide(gap_plus_one, rate)),
+            (b, digamma_remainder(a) - digamma_remainder(b) - u),
+            (other_rate, divide(gap, other_rate)),
+        )
         return direct_unless_close(self, q, direct)
 
     def _kl_divergence(self, q: Any) -> Array | None:
         if not isinstance(q, Gamma):
             return None
-        return self._mean_divergence(q) + _shape_divergence(
-            self._parameters()[0], q._parameters()[0]
-        )
-
-    def _mean_divergence(self, q: "Gamma") -> Array:
-        """The part of the KL that the difference of the two means makes."""
         (a, rate), (b, other_rate) = self._parameters(), q._parameters()
-        ratio = divide(other_rate, rate)
-        scaled = Magnitude(a * ratio, jnp.log(a) + jnp.log(other_rate) - jnp.log(rate))
-        gap = constant(cross_difference(a, other_rate, b, rate) / rate)
-        return deviance(b, scaled.value, log_ratio(scaled, magnitude(b), gap))
+        scaled, gap, u = self._scaled_mean(q)
+        of_means = with_slopes(
+            deviance(b, scaled, u),
+            (a, divide(gap, a)),
+            (rate, -divide(gap, rate)),
+            (b, -u),
+            (other_rate, divide(gap, other_rate)),
+        )
+        return of_means + _shape_divergence(a, b)
+
+    def _scaled_mean(self, q: "Gamma") -> tuple[Array, Array, Array]:
+        """The mean times q's rate; how far that exceeds q's concentration; their log-ratio."""
+        (a, rate), (b, other_rate) = self._parameters(), q._parameters()
+        log_scaled = jnp.log(a) + jnp.log(other_rate) - jnp.log(rate)
+        scaled = Magnitude(divide(a * other_rate, rate), log_scaled)
+        gap = refined(scaled.value - b, constant(cross_difference(a, other_rate, b, rate) / rate))
+        return scaled.value, gap, log_ratio(scaled, magnitude(b), gap)
 
 
 def _less(a: Array, b: Array, c: Array, residual: Array) -> Array:
     """a/b − c, given the accurate residual a − b·c."""
     plain = divide_or_zero(a, b) - c
-    return refined(plain, jnp.where(b == 0, plain, residual / b))
+    return refined(plain, jnp.where((a == 0) | (b == 0), plain, residual / b))
 
 
 def _shape_divergence(a: Array, b: Array) -> Array:
@@ -107,15 +123,14 @@ def _shape_divergence(a: Array, b: Array) -> Array:
 
     It is how far log Γ(x) − x·log x + x lies, at `b`, above its tangent at `a`.
     """
-    slope = derivative(stirling_error)
     step = b - a
-    direct = stirling_error(b) - stirling_error(a) - step * slope(a)
+    direct = stirling_error(b) - stirling_error(a) - step * stirling_error(a, 1)
     # Within a factor of 2 that cancels, so integrate the curvature instead, by Gauss's rule.
     near = (b < 2 * a) & (a < 2 * b)
     nodes, weights = np.polynomial.legendre.leggauss(12 if a.dtype == jnp.float64 else 6)
     t, weights = (np.array(x, a.dtype, ndmin=a.ndim + 1) for x in ((1 + nodes) / 2, weights / 2))
     step = jnp.where(near, step, 0)
-    curvature = derivative(slope)(a[..., None] + t * step[..., None])
+    curvature = stirling_error(a[..., None] + t * step[..., None], 2)
     integral = step * step * (weights * (1 - t) * curvature).sum(-1)
     leading = 0.5 * exp_excess(log_ratio(magnitude(b), magnitude(a)), divide(b, a))
     return leading + jnp.where(near, integral, direct)

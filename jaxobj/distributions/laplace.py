@@ -1,14 +1,13 @@
 """The Laplace distribution."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.derivatives import divide
-from jaxobj._numerics.deviance import exp_excess, log_ratio
-from jaxobj.distributions.base import direct_unless_close
+from jaxobj._numerics.derivatives import divide, refined, with_slopes
+from jaxobj._numerics.deviance import exp_excess, log_ratio, over, ratio
 from jaxobj.distributions.location_scale import LocationScale
 
 
@@ -35,21 +34,40 @@ class Laplace(LocationScale):
     def _cross_entropy(self, q: Any) -> Array | None:
         if not isinstance(q, Laplace):
             return None
-        ratio, offset = self._against(q)
-        return direct_unless_close(self, q, q._scale.log + math.log(2) + ratio + offset)
+        own, other, pair = self._scale, q._scale, _compare(self, q)
+        share = jnp.exp(-pair.shortfall)
+        if own.given_as_log:
+            in_own = own.log, share * ratio(own, other)
+        else:
+            in_own = own.value, over(share, other)
+        return with_slopes(other.log + math.log(2) + pair.distance, in_own, *pair.terms)
 
     def _kl_divergence(self, q: Any) -> Array | None:
         if not isinstance(q, Laplace):
             return None
-        ratio, offset = self._against(q)
-        return exp_excess(log_ratio(self._scale, q._scale), ratio) + offset
+        pair, u = _compare(self, q), log_ratio(self._scale, q._scale)
+        value = exp_excess(u, ratio(self._scale, q._scale)) + pair.offset
+        return with_slopes(value, (self._scale.log, jnp.expm1(u - pair.shortfall)), *pair.terms)
 
-    def _against(self, q: "Laplace") -> tuple[Array, Array]:
-        """The ratio of the scales, and what the distance between the medians adds to the KL."""
-        own, other = self._scale.value, q._scale.value
-        gap = self.loc - q.loc
-        gap = jnp.where(gap < 0, -gap, gap)  # Unlike sign(), keeps the curvature at 0.
-        ratio, near = divide(own, other), gap < own
-        t = divide(jnp.minimum(gap, 1e3 * own), own)  # exp(−1000) is 0 in any dtype.
-        far = divide(gap, other) + ratio * jnp.expm1(-t)
-        return ratio, jnp.where(near, ratio * exp_excess(-t), far)
+
+class _Comparison(NamedTuple):
+    """What the cross-entropy and the KL share. Below, t is |p.loc − q.loc| / p.scale."""
+
+    distance: Array  # E_p|x − q.loc| / q.scale
+    offset: Array  # The part of `distance` that the gap between the medians adds.
+    shortfall: Array  # t − log(1 + t)
+    terms: tuple[tuple[Array, Array], ...]  # The slopes in everything but p's scale.
+
+
+def _compare(p: Laplace, q: Laplace) -> _Comparison:
+    own, other, gap = p._scale, q._scale, p.loc - q.loc
+    side = jnp.where(gap < 0, -1, 1).astype(gap.dtype)  # Unlike sign(), keeps the curvature at 0.
+    size, u = side * gap, log_ratio(own, other)
+    t = divide(jnp.minimum(size, 1e3 * own.value), own.value)  # exp(−1000) is 0 in any dtype.
+    distance = over(size + own.value * jnp.exp(-t), other)
+    offset = over(
+        jnp.where(t < 1, own.value * exp_excess(-t), size + own.value * jnp.expm1(-t)), other
+    )
+    in_other = refined(1 - distance, jnp.where(u < 1, -jnp.expm1(u) - offset, 1 - distance))
+    terms = (gap, -side * over(jnp.expm1(-t), other)), (other.log, in_other)
+    return _Comparison(distance, offset, exp_excess(jnp.log1p(t), 1 + t), terms)

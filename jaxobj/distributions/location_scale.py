@@ -7,8 +7,8 @@ from jax import Array
 
 from jaxobj._numerics.arrays import ArrayLike, as_float
 from jaxobj._numerics.checks import value_or_log
-from jaxobj._numerics.derivatives import divide, refined
-from jaxobj._numerics.deviance import Magnitude, given_magnitude
+from jaxobj._numerics.derivatives import refined
+from jaxobj._numerics.deviance import Magnitude, given_magnitude, over
 from jaxobj.distributions.base import Distribution
 
 
@@ -36,7 +36,7 @@ class LocationScale(Distribution):
         """The log-density of `x`, given that of the noise, which is −inf at ±inf."""
         scale = self._scale
         residual, inside, _ = self._residual(x)
-        masked = jnp.where(inside, log_density(divide(residual, scale.value)) - scale.log, 0)
+        masked = jnp.where(inside, log_density(over(residual, scale)) - scale.log, 0)
         # The value needs no mask, and without one XLA fuses it into the sum that follows.
         return refined(
             masked, log_density((self._as_float(x) - self.loc) / scale.value) - scale.log

@@ -8,8 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._numerics.arrays import ArrayLike, as_float, promote, with_rank
-from jaxobj._numerics.checks import POSITIVE, Shape, common_shape, exactly_one
-from jaxobj._numerics.derivatives import constant
+from jaxobj._numerics.checks import Shape, common_shape, exactly_one
 from jaxobj._numerics.deviance import Magnitude, magnitude
 from jaxobj._numerics.stirling import HALF_LOG_2PI
 from jaxobj.distributions.base import Distribution, direct_unless_close, on_support
@@ -121,12 +120,14 @@ class MultivariateNormal(Distribution):
         else:
             factor, stray = jnp.linalg.cholesky(matrix), matrix - matrix.mT
             unit = jnp.sqrt(size[..., :, None]) * jnp.sqrt(size[..., None, :])
-        valid = (jnp.abs(stray) <= _ROUNDING * constant(unit)).all((-2, -1), keepdims=True)
+        valid = (jnp.abs(stray) <= _ROUNDING * unit) & jnp.isfinite(factor)
+        valid &= jnp.diagonal(factor, axis1=-2, axis2=-1)[..., None] > 0
+        valid = valid.all((-2, -1), keepdims=True)
         return factor * jnp.where(valid, 1, jnp.nan).astype(factor.dtype)
 
 
 def _diagonal(factor: Array) -> Magnitude:
-    return magnitude(POSITIVE.or_nan(jnp.diagonal(factor, axis1=-2, axis2=-1)))
+    return magnitude(jnp.diagonal(factor, axis1=-2, axis2=-1))
 
 
 def _whiten(factor: Array, columns: Array) -> Array:

@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxobj._numerics.arrays import ArrayLike
 from jaxobj._numerics.checks import NON_NEGATIVE, POSITIVE, value_or_log
-from jaxobj._numerics.derivatives import derivative, divide, divide_or_zero, refined, with_slopes
+from jaxobj._numerics.derivatives import divide, divide_or_zero, refined, with_slopes
 from jaxobj._numerics.deviance import (
     Magnitude,
     deviance,
@@ -59,21 +59,28 @@ class NegativeBinomial(Distribution):
         value = deviance(k, wins.value, up) + deviance(r, losses.value, down)
         value += binomial_remainder(k, r) + jnp.log1p(k / r)
 
+        # The slope of `down` in r is 1/(k + r) − 1/(mean + r), which cancels when r is large.
+        down_in_r = -divide(divide(residual, r), trials)
+        along_mean = (mean.log, -win.value) if mean.given_as_log else (mean.value, -loss.value / r)
+        down = with_slopes(down, along_mean, (r, down_in_r), (k, 1 / trials))
+
         if mean.given_as_log:
             in_mean = mean.log, residual
         else:
             plain = (divide_or_zero(k, mean.value) - 1) * loss.value
             in_mean = mean.value, refined(plain, jnp.where(k == 0, plain, residual / mean.value))
         # The digamma functions of the slopes, less the logarithms that `up` and `down` hold.
-        error_slope = derivative(stirling_error)
-        errors = jnp.where(k == 0, 0, error_slope(trials) - error_slope(r))
-        errors = refined(error_slope(trials) - error_slope(r), errors)
+        error_slope = stirling_error(trials, 1)
+        errors = error_slope - stirling_error(r, 1)
+        errors = refined(errors, jnp.where(k == 0, 0, errors))
         in_r = 0.5 * divide(k, r * trials) + errors - exp_excess(down, divide(losses.value, r))
         # At k = 1 those terms cancel as the mean vanishes, and the sum has a simpler form.
-        at_one = win.value / r - exp_excess(-jnp.log1p(mean.value / r), loss.value)
-        in_r = refined(in_r, jnp.where((k == 1) & (mean.value < 1), at_one, in_r))
+        odds = divide(jnp.minimum(win.value, 0.5), jnp.maximum(loss.value, 0.5))
+        at_one = divide(win.value, r) - exp_excess(-jnp.log1p(odds), loss.value)
+        at_one += (k - 1) * (down_in_r + 0.5 / trials**2 + stirling_error(trials, 2))
+        in_r = jnp.where((k == 1) & (mean.value < jnp.minimum(r, 1)), at_one, in_r)
         in_k = jnp.where(k == 0, jnp.where(mean.value == 0, 0, wins.log), up) - factorial_slope(k)
-        in_k += error_slope(trials) - divide(jnp.full_like(trials, 0.5), trials)
+        in_k += error_slope - divide(jnp.full_like(trials, 0.5), trials)
         possible = ~((mean.log == -jnp.inf) & (k > 0))
         log_prob = with_slopes(-value, in_mean, (r, in_r), (k, in_k), where=possible)
         return on_support(log_prob, inside, jnp.isnan(x))
@@ -85,5 +92,8 @@ def _chances(mean: Magnitude, r: Magnitude) -> tuple[Magnitude, Magnitude]:
     finite = jnp.exp(jnp.where(huge, 0, mean.log)) if mean.given_as_log else mean.value
     total = finite + r.value
     log_total = jnp.where(huge, mean.log, jnp.log(total))
-    win = Magnitude(jnp.where(huge, 1, divide(finite, total)), mean.log - log_total)
-    return win, Magnitude(jnp.where(huge, 0, divide(r.value, total)), r.log - log_total)
+    win = jnp.where(huge, 1, divide(finite, total))
+    loss = jnp.where(huge, 0, divide(r.value, total))
+    # The derivative of a quotient near 1 cancels, so take it from the smaller one.
+    win, loss = jnp.where(win < loss, win, 1 - loss), jnp.where(win < loss, 1 - win, loss)
+    return Magnitude(win, mean.log - log_total), Magnitude(loss, r.log - log_total)

@@ -5,8 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.derivatives import divide
-from jaxobj._numerics.deviance import Magnitude, exp_excess, log_ratio
+from jaxobj._numerics.deviance import Magnitude, exp_excess, log_ratio, over, ratio
 from jaxobj._numerics.stirling import HALF_LOG_2PI
 from jaxobj.distributions.base import direct_unless_close
 from jaxobj.distributions.location_scale import LocationScale
@@ -33,17 +32,17 @@ class Normal(LocationScale):
     def _cross_entropy(self, q: Any) -> Array | None:
         if not isinstance(q, Normal):
             return None
-        ratio = divide(self._scale.value, q._scale.value)
-        return direct_unless_close(self, q, 0.5 * ratio * ratio - q._log_prob(self.loc))
+        spread = ratio(self._scale, q._scale)
+        return direct_unless_close(self, q, 0.5 * spread * spread - q._log_prob(self.loc))
 
     def _kl_divergence(self, q: Any) -> Array | None:
         if not isinstance(q, Normal):
             return None
-        z = divide(self.loc - q.loc, q._scale.value)
+        z = over(self.loc - q.loc, q._scale)
         return 0.5 * z * z + scale_divergence(self._scale, q._scale)
 
 
 def scale_divergence(p: Magnitude, q: Magnitude) -> Array:
     """The KL between Gaussians of one mean and these scales."""
-    ratio = divide(p.value, q.value)
-    return 0.5 * exp_excess(2 * log_ratio(p, q), ratio * ratio)
+    spread = ratio(p, q)
+    return 0.5 * exp_excess(2 * log_ratio(p, q), spread * spread)
