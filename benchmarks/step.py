@@ -37,10 +37,10 @@ def logits(params: Params, x: Array) -> Array:
     return x @ params[-1]["kernel"] + params[-1]["bias"]
 
 
-def with_jaxobj(params: Params, x: Array, y: Array) -> Array:
+def with_jaxobj() -> Loss:
     loglik = jaxobj.log_likelihood(lambda params, x: jaxobj.Categorical(logits=logits(params, x)))
     prior = jaxobj.gaussian_prior(scale=SCALE, select="kernel")
-    return jaxobj.minibatch(jaxobj.map_objective(loglik, prior), NUM_DATA)(params, x, y)
+    return jaxobj.minibatch(jaxobj.map_objective(loglik, prior), NUM_DATA)
 
 
 def by_hand(params: Params, x: Array, y: Array) -> Array:
@@ -69,6 +69,7 @@ def tracing_seconds(loss: Loss, *arguments: Any) -> float:
 
 
 def main() -> None:
+    losses = {"jaxobj": with_jaxobj(), "by hand": by_hand}
     heading(
         "A MAP step of an MLP",
         "batch",
@@ -85,7 +86,7 @@ def main() -> None:
         x = jax.random.normal(jax.random.key(0), (batch, widths[0]))
         y = jax.random.randint(jax.random.key(1), (batch,), 0, widths[-1])
         arguments = params, OPTIMIZER.init(params), x, y
-        a, b = race({"jaxobj": step_on(with_jaxobj), "hand": step_on(by_hand)}, *arguments).values()
+        a, b = race({name: step_on(f) for name, f in losses.items()}, *arguments).values()
         check_equal(a.output, b.output)
         leaves = jax.tree.leaves(params)
         row(
@@ -96,9 +97,7 @@ def main() -> None:
             ms(b.seconds),
             f"{b.seconds / a.seconds:.2f}",
             f"{a.temporary_mib:.1f} ({b.temporary_mib:.1f})",
-            "{:.2f} ({:.2f})".format(
-                *(tracing_seconds(f, *arguments) for f in (with_jaxobj, by_hand))
-            ),
+            "{:.2f} ({:.2f})".format(*(tracing_seconds(f, *arguments) for f in losses.values())),
         )
 
 

@@ -5,7 +5,6 @@ and the sum of the other weights keeps its digits however small it is.
 """
 
 import abc
-from typing import Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -36,7 +35,7 @@ class Rows(Value, abc.ABC):
         """The logarithms of `weights`."""
 
     @abc.abstractmethod
-    def compare(self, top: Array, other: Self, other_top: Array) -> tuple[Array, Array, Array]:
+    def compare(self, top: Array, other: "Rows", other_top: Array) -> tuple[Array, Array, Array]:
         """The weights of both and log(other's / own), which is accurate when they are close."""
 
     @abc.abstractmethod
@@ -76,7 +75,7 @@ class Logits(Rows):
     def log_weights(self, top: Array) -> Array:
         return self.values - top
 
-    def compare(self, top: Array, other: Self, other_top: Array) -> tuple[Array, Array, Array]:
+    def compare(self, top: Array, other: Rows, other_top: Array) -> tuple[Array, Array, Array]:
         high, low = difference(other.values, self.values)
         offset = difference(other_top, top)
         log_ratio = (high - offset.high) + (low - offset.low)
@@ -108,7 +107,7 @@ class Probs(Rows):
     def log_weights(self, top: Array) -> Array:
         return log_ratio(magnitude(self.values), magnitude(top))
 
-    def compare(self, top: Array, other: Self, other_top: Array) -> tuple[Array, Array, Array]:
+    def compare(self, top: Array, other: Rows, other_top: Array) -> tuple[Array, Array, Array]:
         # Scaling by a power of 2 is exact, and keeps the cross products in range.
         (x_top, x_power), (y_top, y_power) = jnp.frexp(top), jnp.frexp(other_top)
         x = self.values * jnp.ldexp(jnp.ones_like(top), -x_power)

@@ -34,11 +34,12 @@ def map_tokens(function: Function, tokens: Arrays, shared: Arrays, rank: int, ti
     # An explicit mesh wants a layout named for every reshape, so leave those to the compiler.
     mesh = next(layout.mesh for layout in layouts if any(layout.spec))
     by_token = (tuple(layout.spec)[:rank] for layout in layouts[: len(tokens)])
-    return jax.sharding.auto_axes(
+    automatic: Any = jax.sharding.auto_axes(
         functools.partial(_map_groups, function, rank=rank, tile=tile),
         axes=mesh.explicit_axes,
         out_sharding=NamedSharding(mesh, PartitionSpec(*next(filter(any, by_token), ()))),
-    )(tokens, shared)
+    )
+    return automatic(tokens, shared)
 
 
 def _map_groups(function: Function, tokens: Arrays, shared: Arrays, rank: int, tile: int) -> Array:
@@ -58,7 +59,7 @@ def _map_groups(function: Function, tokens: Arrays, shared: Arrays, rank: int, t
             jnp.logical_and, [jnp.ones_like(x, bool, ()) for x in tokens + shared]
         )
         tokens, shared = jax.tree.map(lambda x: x * varying.astype(x.dtype), (tokens, shared))
-    return _map(function, tile, tokens, shared).reshape(batch)
+    return jnp.reshape(_map(function, tile, tokens, shared), batch)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))

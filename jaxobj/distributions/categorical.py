@@ -88,5 +88,5 @@ class Categorical(Classes):
         return softmax.kl_divergence(*self._pair(q)) if hasattr(q, "_rows") else None
 
     def _pair(self, q: Any) -> tuple[Rows, Rows]:
-        batch = jnp.broadcast_shapes(self.batch_shape, q.batch_shape)
+        batch = self._batch_with(q)
         return self._rows(batch), q._rows(batch)

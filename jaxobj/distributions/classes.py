@@ -4,6 +4,7 @@ import abc
 from typing import Any, Self
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxobj._numerics.arrays import promote
@@ -24,6 +25,9 @@ class Classes(Distribution):
     def _align(self, other: Any) -> tuple[Self, Any]:
         # Class numbers held as floats have no say in the precision of the result.
         return (promote(self), other) if isinstance(other, Array) else promote((self, other))
+
+    def _batch_with(self, q: Distribution) -> Shape:
+        return np.broadcast_shapes(self.batch_shape, q.batch_shape)
 
     def _check_observation(self, shape: Shape) -> None:
         if self.batch_shape and shape == (*self.batch_shape, self.num_classes):

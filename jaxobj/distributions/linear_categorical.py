@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxobj._numerics.arrays import ArrayLike, as_float, with_rank, working_dtype
 from jaxobj._numerics.checks import POSITIVE, Shape, class_mask
@@ -83,7 +84,8 @@ class LinearCategorical(Classes):
         dtype = working_dtype(self)
         narrow = self.hidden.dtype if self.hidden.dtype == self.kernel.dtype else dtype
         hidden, kernel = self.hidden.astype(narrow), self.kernel.astype(narrow)
-        logits = jnp.tensordot(hidden, kernel, 1, preferred_element_type=dtype)
+        layout = _logit_layout(hidden, kernel)
+        logits = jnp.tensordot(hidden, kernel, 1, preferred_element_type=dtype, out_sharding=layout)
         if self.bias is not None:
             logits += with_rank(self.bias.astype(dtype), logits.ndim)
         if self.soft_cap is not None:
@@ -119,6 +121,14 @@ def _densely(method: str, *operands: Classes) -> Array:
     p, *others = (x._dense() if isinstance(x, LinearCategorical) else x for x in operands)
     p, others = p._align(others)
     return getattr(p, method)(*others)
+
+
+def _logit_layout(hidden: Array, kernel: Array) -> NamedSharding | None:
+    """With the features sharded on both sides, an explicit mesh must be told the result's."""
+    left, right = jax.typeof(hidden).sharding, jax.typeof(kernel).sharding
+    if not (left.spec[-1] and right.spec[0]):
+        return None
+    return NamedSharding(left.mesh, PartitionSpec(*tuple(left.spec)[:-1], right.spec[1]))
 
 
 def _tile(features: int, classes: int) -> int:

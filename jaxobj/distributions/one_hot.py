@@ -87,7 +87,7 @@ class OneHot(Classes):
     def _cross_entropy(self, q: Any) -> Array | None:
         if not hasattr(q, "_rows"):
             return None
-        batch = jnp.broadcast_shapes(self.batch_shape, q.batch_shape)
+        batch = self._batch_with(q)
         if self.smoothing is None and self.where is None:
             return -q._log_prob(self.labels)
         value = softmax.label_cross_entropy(q._rows(batch), *self._columns(batch))
@@ -96,7 +96,7 @@ class OneHot(Classes):
     def _kl_divergence(self, q: Any) -> Array | None:
         if self.smoothing is None or not hasattr(q, "_rows"):
             return self._cross_entropy(q)
-        batch = jnp.broadcast_shapes(self.batch_shape, q.batch_shape)
+        batch = self._batch_with(q)
         value = softmax.kl_divergence(self._rows(batch), q._rows(batch))
         return self._on_labels(value, self._columns(batch)[0])
 

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import optax
 from jax import Array, lax
@@ -12,7 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxobj._numerics.arrays import PyTree
 from jaxobj._numerics.checks import whole_number
 from jaxobj.fit.solver import Solution, minimize
-from jaxobj.fit.training import State, stepper
+from jaxobj.fit.training import State, shape_of_log_probs, stepper
 from jaxobj.fit.trees import as_data, compiled, merged, trainable
 from jaxobj.fit.weight_decay import require_optimizer, to_l2_coefficient
 from jaxobj.objectives.likelihood import map_objective, mle_objective
@@ -59,7 +58,7 @@ def compare_weight_decay(
     1.500 True
     """
     steps, data, likelihood = whole_number(steps, "steps", 0), as_data(data), mle_objective(loglik)
-    rows = jax.eval_shape(lambda: likelihood._log_probs(params, data, {})[0]).shape[0]
+    rows = shape_of_log_probs(likelihood, params, data).shape[0]
     rate = to_l2_coefficient(prior, rows)
     best = minimize(map_objective(loglik, prior), params, *data)
     trained, distances = _follow(likelihood, prior, params, data, recipe, rate, steps, best.params)

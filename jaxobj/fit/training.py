@@ -102,9 +102,8 @@ def stepper(
     _refuse_second_prior(objective, state)
     kwargs = {}
     if isinstance(objective, LikelihoodObjective):
-        log_probs = jax.eval_shape(lambda: objective._log_probs(params, data, {})[0])
-        rows = jnp.zeros(log_probs.shape[:1], log_probs.dtype)
-        num_data = total_weight(rows, weights)
+        log_probs = shape_of_log_probs(objective, params, data)
+        num_data = total_weight(jnp.zeros(log_probs.shape[:1], log_probs.dtype), weights)
         kwargs = {"count": share * num_data}
         if weights is None:
             objective = LikelihoodObjective(_by_row(objective), objective.prior, has_aux=False)
@@ -114,8 +113,12 @@ def stepper(
     kinks = trainable_kinks(objective, params)
 
     def step(state: State, batch: Any) -> tuple[State, Array]:
+        rows, weights = batch
+
         def value_fn(x: PyTree, smooth: bool = False) -> Array:
-            return objective._evaluate(merged(x, params), *batch, dict(kwargs), smooth=smooth)[0]
+            return objective._evaluate(merged(x, params), rows, weights, {**kwargs}, smooth=smooth)[
+                0
+            ]
 
         x, opt_state = state
         value, grads = jax.value_and_grad(value_fn)(x, smooth=any(kinks))
@@ -126,6 +129,13 @@ def stepper(
         return (optax.apply_updates(x, updates), opt_state), value
 
     return (start, state), step
+
+
+def shape_of_log_probs(
+    objective: LikelihoodObjective, params: PyTree, data: tuple[Any, ...]
+) -> jax.ShapeDtypeStruct:
+    """The shape and dtype of what the log-likelihood returns, without computing it."""
+    return jax.eval_shape(lambda: objective._log_probs(params, data, {})[0])
 
 
 @compiled

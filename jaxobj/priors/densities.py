@@ -7,10 +7,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxobj._numerics.arrays import PyTree
-from jaxobj._numerics.checks import NON_NEGATIVE, POSITIVE, exactly_one
+from jaxobj._numerics.checks import NON_NEGATIVE, POSITIVE, exactly_one, is_concrete
 from jaxobj._numerics.derivatives import divide
 from jaxobj._numerics.stirling import HALF_LOG_2PI
 from jaxobj.distributions.laplace import Laplace
@@ -85,11 +85,27 @@ class GaussianPrior(Selective, Prior):
         self.loc = _as_loc(loc)
 
     def __call__(self, params: PyTree) -> Array:
+        if precision := self._ordinary_precision():
+            # On a CPU, XLA sums plain squares in place, but stores a scaled copy of the weights.
+            offsets = [_offset(*row) for row in self._leaves(params, loc=self.loc)]
+            squares = add_up(jnp.square(x).sum() for x in offsets)
+            normalizer = 0.5 * math.log(precision) - HALF_LOG_2PI
+            return normalizer * sum(x.size for x in offsets) - 0.5 * precision * squares
         if self.scale is None:
             rows = self._leaves(params, loc=self.loc, precision=self.precision)
             return _total(rows, _squares, _gaussian_normalizer)
         rows = self._leaves(params, loc=self.loc, scale=self.scale)
         return _total(rows, _scaled_squares, lambda x: -jnp.log(x) - HALF_LOG_2PI)
+
+    def _ordinary_precision(self) -> float | None:
+        """The one precision, if it is known now and weights of its scale can be squared."""
+        width = self.precision if self.scale is None else self.scale
+        if not isinstance(width, Array) or width.ndim or not is_concrete(width):
+            return None
+        number = float(width)
+        if not 1e-8 < number < 1e8:
+            return None
+        return number if self.scale is None else number**-2
 
 
 class LaplacePrior(Selective, Prior):
@@ -247,7 +263,9 @@ def _elastic_normalizer(rate: Array, precision: Array) -> Array:
     x = jnp.where(steep, 0, rate) / jnp.sqrt(2 * gentle_precision)
     gentle = _gaussian_normalizer(gentle_precision) - x * x - jnp.log(jax.scipy.special.erfc(x))
     steep_rate = jnp.where(steep, rate, 1)
-    t = divide(jnp.where(steep, precision, 0) * _inverse(steep_rate), steep_rate)
+    # Without the barrier XLA would divide once by rate², which may be out of range.
+    ratio = lax.optimization_barrier(divide(jnp.where(steep, precision, 0), steep_rate))
+    t = divide(ratio, steep_rate)
     fraction = jnp.zeros_like(t)
     for depth in range(48 if t.dtype == jnp.float64 else 16, 0, -1):
         fraction = depth * t / (1 + fraction)

@@ -80,7 +80,7 @@ def _as_flags(tree: PyTree) -> tuple[tuple[Path, bool], ...]:
     found = leaves_with_paths(tree)
     for path, flag in found:
         if np.shape(flag) != () or not (
-            isinstance(flag, bool) or getattr(flag, "dtype", 0) == bool
+            isinstance(flag, bool) or getattr(flag, "dtype", 0) == np.bool_
         ):
             raise TypeError(
                 f"select holds a {type(flag).__name__} at {show([path])}, but takes globs, or "
