@@ -1,0 +1,164 @@
+"""`fit.train`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pandas as pd
+import pytest
+from scipy import stats
+from sklearn.linear_model import Lasso, LogisticRegression
+
+import jaxobj
+from jaxobj import fit
+
+pytestmark = [
+    pytest.mark.usefixtures("x64"),
+    # scikit-learn 1.10 renames C, but earlier versions know no other name.
+    pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning"),
+]
+RNG = np.random.default_rng(0)
+N = 103
+X = RNG.normal(size=(N, 3))
+TARGETS = X @ [1.5, 0, -1] + RNG.logistic(size=N)
+LABELS = TARGETS > 3
+PRIOR = jaxobj.gaussian_prior(scale=0.5, select="w")
+START = {"w": np.zeros(3), "b": 0.0}
+SGD = optax.sgd(0.5)
+
+
+def logistic(params, x, y):
+    return jaxobj.Bernoulli(logits=x @ params["w"] + params["b"]).log_prob(y)
+
+
+def gaussian(mean, y):
+    return jaxobj.Normal(mean, 1.0).log_prob(y)
+
+
+def assert_is_solution(params, model, tolerance):
+    want = np.append(model.coef_, model.intercept_)
+    np.testing.assert_allclose(np.append(params["w"], params["b"]), want, atol=tolerance)
+
+
+@pytest.mark.parametrize("balanced", [False, True])
+def test_minibatches_that_do_not_divide_the_rows_end_at_the_full_data_map(balanced):
+    weights = np.where(LABELS, 1 / LABELS.mean(), 1 / (1 - LABELS.mean())) if balanced else None
+    result = fit.train(
+        jaxobj.map_objective(logistic, PRIOR),
+        START,
+        X,
+        LABELS,
+        optimizer=optax.sgd(optax.exponential_decay(0.3, 20_000, 1e-3)),
+        steps=20_000,
+        batch_size=16,
+        sample_weight=weights,
+    )
+    model = LogisticRegression(C=0.25, tol=1e-12).fit(X, LABELS, weights)
+    assert_is_solution(result.params, model, 1e-3)
+
+
+def test_with_prior_on_an_mle_objective_ends_at_the_map_from_pandas():
+    frame = pd.DataFrame(X).assign(label=LABELS)
+    optimizer = fit.with_prior(optax.lbfgs(), PRIOR, N)
+    objective, data = jaxobj.mle_objective(logistic), (frame[[0, 1, 2]], frame["label"])
+    result = fit.train(objective, START, *data, optimizer=optimizer, steps=40)
+    assert_is_solution(result.params, LogisticRegression(C=0.25, tol=1e-12).fit(X, LABELS), 1e-6)
+    assert result.values.shape == (40,)
+    assert result.values[0] == pytest.approx(np.log(2))
+
+
+@pytest.mark.parametrize(
+    "objective",
+    [
+        lambda: jaxobj.map_objective(
+            lambda w, x, y: gaussian(x @ w, y), jaxobj.laplace_prior(rate=0.4 * N)
+        ),
+        lambda: jaxobj.regularized_objective(
+            lambda w, x, y: jaxobj.mse(x @ w, y) / 2, jaxobj.l1_penalty(), 0.4
+        ),
+    ],
+)
+def test_l1_terms_end_in_exact_zeros(objective):
+    w = fit.train(objective(), np.ones(3), X, TARGETS, optimizer=SGD, steps=100).params
+    want = Lasso(0.4, fit_intercept=False, tol=1e-14).fit(X, TARGETS).coef_
+    assert want[1] == 0
+    np.testing.assert_allclose(w, want, rtol=1e-9, atol=0)
+
+
+def test_every_epoch_visits_every_row_once_in_a_new_order():
+    def visited(seed):
+        # Each row is one octal digit of the value, which so records the batch.
+        options = {"optimizer": SGD, "steps": 14, "shuffle_key": jax.random.key(seed)}
+        return fit.train(digits, 0.0, 8.0 ** np.arange(7), batch_size=3, **options).values
+
+    def digits(w, x):
+        return x.sum() + 0 * w
+
+    values = np.asarray(visited(0), int)
+    counts = np.cumsum(values[:, None] // 8 ** np.arange(7) % 8, axis=0)
+    np.testing.assert_array_equal(counts.sum(1), 3 * np.arange(1, 15))
+    assert np.ptp(counts, axis=1).max() == 1
+    assert list(values[:7]) != list(values[7:])
+    assert list(visited(0)) == list(values) != list(visited(1))
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_an_observation_is_a_row_unless_weights_count_entries(masked):
+    kept = X > -1 if masked else np.ones_like(X, bool)
+    objective = jaxobj.map_objective(gaussian, jaxobj.gaussian_prior(precision=10.0))
+    options = {"optimizer": optax.sgd(0.3), "steps": 100, "sample_weight": kept if masked else None}
+    result = fit.train(objective, 0.0, np.where(kept, X, np.nan), **options)
+    first = -stats.norm.logpdf(X[kept]).sum() - stats.norm.logpdf(0, 0, 10**-0.5)
+    assert result.values[0] == pytest.approx(first / (kept.sum() if masked else N))
+    assert result.params == pytest.approx(X[kept].sum() / (kept.sum() + 10))
+
+
+def test_other_leaves_ride_along_and_float32_stays_float32():
+    params = {"w": np.float32(0), "b": 1.0, "count": 3, "link": jnp.square}
+    result = fit.train(lambda p: p["link"](p["w"] - p["count"]), params, optimizer=SGD, steps=2)
+    assert result.params == params | {"w": 3}
+    assert result.params["w"].dtype == result.params["b"].dtype == jnp.float32
+
+
+def test_zero_steps_return_the_start():
+    result = fit.train(jaxobj.mle_objective(gaussian), 2.0, X, optimizer=SGD, steps=0, batch_size=4)
+    assert result.params == 2
+    assert result.values.shape == (0,)
+
+
+def test_training_can_be_mapped_over_priors():
+    def mean(precision):
+        objective = jaxobj.map_objective(gaussian, jaxobj.gaussian_prior(precision=precision))
+        return fit.train(objective, 0.0, TARGETS, optimizer=SGD, steps=60).params
+
+    precisions = np.array([1.0, 50.0])
+    np.testing.assert_allclose(jax.vmap(mean)(precisions), TARGETS.sum() / (N + precisions))
+
+
+def test_progress_shows_a_bar_that_reaches_the_last_step(capsys):
+    fit.train(jnp.square, 1.0, optimizer=SGD, steps=450, progress=True)
+    assert "450/450" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("wrap", [lambda x: x, lambda x: jaxobj.minibatch(x, N)])
+def test_a_prior_in_both_the_objective_and_the_optimiser_is_refused(wrap):
+    objective = wrap(jaxobj.map_objective(logistic, PRIOR))
+    optimizer = optax.chain(optax.clip(1.0), fit.with_prior(SGD, PRIOR, N))
+    with pytest.raises(ValueError, match="applied twice"):
+        fit.train(objective, START, X, LABELS, optimizer=optimizer, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"steps": 1e3}, TypeError, "Python int"),
+        ({"batch_size": 0}, ValueError, "at least 1"),
+        ({"optimizer": optax.adam}, TypeError, "optax optimiser"),
+        ({"batch_size": 4, "sample_weight": np.ones(5)}, ValueError, "one number of rows"),
+        ({"sample_weight": np.ones(5)}, ValueError, "one weight for each"),
+    ],
+)
+def test_a_mistaken_option_is_refused_with_its_cause(options, error, message):
+    options = {"optimizer": SGD, "steps": 1} | options
+    with pytest.raises(error, match=message):
+        fit.train(jaxobj.mle_objective(logistic), START, X, LABELS, **options)
