@@ -39,16 +39,16 @@ def as_pair(x: Array, dtype: np.dtype) -> Pair:
 
 def difference(a: Array, b: Array) -> Pair:
     """a − b, exactly (Knuth's two-sum). `low` is 0 where the difference is not finite."""
-    high = _keep(a - b)
-    minus_b = _keep(high - a)
-    low = (a - _keep(high - minus_b)) - _keep(b + minus_b)
+    high = keep(a - b)
+    minus_b = keep(high - a)
+    low = (a - keep(high - minus_b)) - keep(b + minus_b)
     return Pair(high, jnp.where(jnp.isfinite(low), low, 0))
 
 
 def minus_product(x: Array, a: Array, b: Array) -> Array:
     """x − a·b, without rounding the product (Dekker's splitting)."""
     for term in _partial_products(a, b):
-        x = _keep(x - term)
+        x = keep(x - term)
     return x
 
 
@@ -64,13 +64,13 @@ def exp_pair(x: Array) -> Pair:
     info = jnp.finfo(x.dtype)
     octave = jnp.round(x / math.log(2))
     # x − octave·log 2, with log 2 in two short parts whose multiples are exact, and a remainder.
-    reduced = _keep(x - octave * (355 / 512))
+    reduced = keep(x - octave * (355 / 512))
     reduced = difference(reduced, octave * (-3560 / 2**24))
     r, rest = _split(reduced.high)
     rest += reduced.low - octave * -1.904654299957768e-09
     # eʳ = 1 + r + r²/2 + tail. The first three are exact and the tail is below 0.008.
     head = _split(1 + r).high
-    lost = r - _keep(head - 1)
+    lost = r - keep(head - 1)
     high, low = difference(head, -r * r / 2)
     low += lost + exp_tail(r, start=3)
     low += (high + low) * (rest + rest * rest / 2 + rest * rest * rest / 6)
@@ -79,6 +79,12 @@ def exp_pair(x: Array) -> Pair:
     power = lax.bitcast_convert_type(bits, x.dtype)
     in_range = jnp.abs(octave) < info.maxexp - 2
     return Pair(jnp.where(in_range, high * power, jnp.exp(x)), jnp.where(in_range, low * power, 0))
+
+
+def keep(x: Array) -> Array:
+    """Does nothing, but XLA will not regroup (x + a) + b or (x / a) / b across it."""
+    info = jnp.finfo(x.dtype)
+    return lax.reduce_precision(x, info.nexp, info.nmant)
 
 
 def _partial_products(a: Array, b: Array) -> list[Array]:
@@ -91,9 +97,3 @@ def _split(x: Array) -> Pair:
     info = jnp.finfo(x.dtype)
     high = lax.reduce_precision(x, info.nexp, (info.nmant + 1) // 2 - 1)
     return Pair(high, x - high)
-
-
-def _keep(x: Array) -> Array:
-    """Does nothing, but XLA will not regroup (x + constant) + constant across it."""
-    info = jnp.finfo(x.dtype)
-    return lax.reduce_precision(x, info.nexp, info.nmant)

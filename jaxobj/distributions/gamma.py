@@ -17,7 +17,7 @@ from jaxobj._numerics.derivatives import (
     with_slopes,
 )
 from jaxobj._numerics.deviance import Magnitude, deviance, exp_excess, log_ratio, magnitude
-from jaxobj._numerics.exact import cross_difference, minus_product
+from jaxobj._numerics.exact import cross_difference, keep, minus_product
 from jaxobj._numerics.stirling import (
     HALF_LOG_2PI,
     digamma_remainder,
@@ -108,7 +108,9 @@ class Gamma(Distribution):
         (a, rate), (b, other_rate) = self._parameters(), q._parameters()
         log_scaled = jnp.log(a) + jnp.log(other_rate) - jnp.log(rate)
         scaled = Magnitude(divide(a * other_rate, rate), log_scaled)
-        gap = refined(scaled.value - b, constant(cross_difference(a, other_rate, b, rate) / rate))
+        # The slopes divide by the rate again, and its square may overflow.
+        gap = keep(constant(cross_difference(a, other_rate, b, rate) / rate))
+        gap = refined(scaled.value - b, gap)
         return scaled.value, gap, log_ratio(scaled, magnitude(b), gap)
 
 
