@@ -39,7 +39,8 @@ class Case(NamedTuple):
     """Errors are relative to max(floor, |true|): 1 for densities, which cross 0."""
 
 
-def _logs(source: Callable[..., Any], *places: int, to: Callable[..., Any] = math.log) -> Any:
+def _converted(source: Callable[..., Any], *places: int, to: Callable[..., Any]) -> Any:
+    """Draws from `source`, and converts the inputs at `places` to another parameterisation."""
     return lambda rng: tuple(to(x) if i in places else x for i, x in enumerate(source(rng)))
 
 
@@ -152,13 +153,13 @@ def _location_scale(family: Any, form: str, log_prob: Any, own: Any, kl: Any) ->
 
     name = f"{family.__name__}({form})"
     to, back = (math.log, mp.exp) if form == "log_scale" else (_same, _same)
-    pair = _logs(draw.location_scale_pair, 1, 3, to=to)
+    pair = _converted(draw.location_scale_pair, 1, 3, to=to)
     return [
         Case(
             f"{name} log_prob",
             lambda m, s, x: make(m, s).log_prob(x),
             lambda m, s, x: log_prob(m, back(s), x),
-            _logs(draw.observed, 1, to=to),
+            _converted(draw.observed, 1, to=to),
             (0, 1, 2),
             1,
         ),
@@ -166,7 +167,7 @@ def _location_scale(family: Any, form: str, log_prob: Any, own: Any, kl: Any) ->
             f"{name} entropy",
             lambda m, s: entropy(make(m, s)),
             lambda m, s: own(m, back(s)),
-            _logs(draw.location_scale, 1, to=to),
+            _converted(draw.location_scale, 1, to=to),
             (1,),
             1,
         ),
@@ -224,7 +225,7 @@ def _positive_forms(prefix: str, to: Any, back: Any) -> list[Case]:
             f"Poisson({prefix}rate) log_prob",
             lambda r, k: poisson(r).log_prob(k),
             lambda r, k: exact.poisson(back(r), k),
-            _logs(draw.poisson, 0, to=to),
+            _converted(draw.poisson, 0, to=to),
             (0,),
         ),
         Case(
@@ -238,7 +239,7 @@ def _positive_forms(prefix: str, to: Any, back: Any) -> list[Case]:
             f"NegativeBinomial({prefix}mean) log_prob",
             lambda m, r, k: NegativeBinomial(**{f"{prefix}mean": m}, concentration=r).log_prob(k),
             lambda m, r, k: exact.negative_binomial(back(m), r, k),
-            _logs(draw.negative_binomial, 0, to=to),
+            _converted(draw.negative_binomial, 0, to=to),
             (0, 1),
         ),
     ]
@@ -269,7 +270,7 @@ CASES = [
         exact.sigmoid,
         draw.logit,
         draw.coin_logits,
-        _logs(draw.binomial, 1, to=lambda p: math.log(p / (1 - p))),
+        _converted(draw.binomial, 1, to=lambda p: math.log(p / (1 - p))),
     ),
     *_coins("probs", _same, draw.prob, draw.coin_probs, draw.binomial),
     *(
@@ -325,8 +326,24 @@ CASES = [
         "MultivariateNormal(covariance) log_prob",
         lambda m, c, x: MultivariateNormal(m, covariance=c).log_prob(x),
         lambda m, c, x: exact.multivariate_normal(m, exact.covariance(c, False), x),
-        _logs(draw.multivariate_observed, 1, to=lambda f: f @ f.T),
+        _converted(draw.multivariate_observed, 1, to=lambda f: f @ f.T),
         (0, 1, 2),
+        1,
+    ),
+    Case(
+        "MultivariateNormal(scale_tril) entropy",
+        lambda m, f: entropy(MultivariateNormal(m, scale_tril=f)),
+        lambda m, f: exact.multivariate_normal_entropy(exact.covariance(f, True)),
+        lambda rng: draw.multivariate_observed(rng)[:2],
+        (1,),
+        1,
+    ),
+    Case(
+        "MultivariateNormal(covariance) entropy",
+        lambda m, c: entropy(MultivariateNormal(m, covariance=c)),
+        lambda m, c: exact.multivariate_normal_entropy(exact.covariance(c, False)),
+        _converted(lambda rng: draw.multivariate_observed(rng)[:2], 1, to=lambda f: f @ f.T),
+        (1,),
         1,
     ),
     Case(

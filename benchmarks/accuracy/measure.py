@@ -16,6 +16,17 @@ _DIGITS = 200
 _STEP = "1e-60"
 
 
+TOLERANCES = {"float32": (1e-5, 1e-4), "float64": (1e-12, 1e-12)}
+"""The errors that jaxobj allows itself in a value and in a gradient."""
+
+
+class Errors(NamedTuple):
+    """One error for each input."""
+
+    value: np.ndarray
+    gradient: np.ndarray
+
+
 class Truth(NamedTuple):
     """Stacked inputs, with the true values and the true gradients, flattened, of each."""
 
@@ -39,9 +50,7 @@ def truth(case: Case, count: int, dtype: Any) -> Truth:
     return Truth([np.stack(column) for column in zip(*drawn, strict=True)], values, gradients)
 
 
-def errors(
-    case: Case, function: Callable[..., Any], true: Truth, compiled: bool = True
-) -> tuple[np.ndarray, np.ndarray]:
+def errors(case: Case, function: Callable[..., Any], true: Truth, compiled: bool = True) -> Errors:
     """Each input's error in the value, and in the gradient of its worst parameter.
 
     A gradient's error is relative to the largest true entry for that parameter. NaN and wrong
@@ -57,7 +66,7 @@ def errors(
     in_gradient = [
         _relative(got.reshape(want.shape), want, max(least, 1e-60)) for got, want in pairs
     ]
-    return in_value, np.max(in_gradient, axis=0)
+    return Errors(in_value, np.max(in_gradient, axis=0))
 
 
 def _relative(got: Any, want: np.ndarray, floor: float) -> np.ndarray:

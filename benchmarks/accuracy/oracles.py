@@ -119,6 +119,10 @@ def multivariate_normal(loc: Row, cov: Any, x: Row) -> Number:
     return -((offset.T * cov**-1 * offset)[0] + mp.log(mp.det(2 * mp.pi * cov))) / 2
 
 
+def multivariate_normal_entropy(cov: Any) -> Number:
+    return mp.log(mp.det(2 * mp.pi * mp.e * cov)) / 2
+
+
 def multivariate_normal_kl(m: Row, p: Any, n: Row, q: Any) -> Number:
     offset, ratio = mp.matrix(m) - mp.matrix(n), q**-1 * p
     trace = mp.fsum(ratio[i, i] - 1 for i in range(len(m)))
