@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxobj._numerics.arrays import ArrayLike, as_float
 from jaxobj._numerics.checks import value_or_log
@@ -24,7 +24,11 @@ class LocationScale(Distribution):
 
     @property
     def _scale(self) -> Magnitude:
-        return given_magnitude(self.scale, self.log_scale)
+        given = self.scale, self.log_scale
+        if all(x is None or x.size == 1 for x in given):
+            # XLA would turn (x / constant)² into x² times a constant, and either may overflow.
+            given = lax.optimization_barrier(given)
+        return given_magnitude(*given)
 
     def _residual(self, x: Array) -> tuple[Array, Array, Array]:
         """x − loc, with 0 for an `x` that is not finite, and `on_support`'s two masks."""
