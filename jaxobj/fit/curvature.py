@@ -87,7 +87,7 @@ class Curvature:
         error = jnp.abs(matrix @ probe - self._of_data(x, rows)(probe))
         coupled = (error > self.problem.eps**0.5 * (jnp.abs(matrix) @ jnp.abs(probe))).any()
         matrix = lax.cond(
-            _anywhere(lax.stop_gradient(coupled)), jax.checkpoint(whole), lambda: matrix
+            anywhere(lax.stop_gradient(coupled)), jax.checkpoint(whole), lambda: matrix
         )
         return matrix + columns(self._of_prior(x), x, 1)
 
@@ -187,11 +187,11 @@ def _cut(rows: Rows, count: int, start: Array | int, size: int) -> Rows:
 
 
 @jax.custom_batching.custom_vmap
-def _anywhere(flag: Array) -> Array:
+def anywhere(flag: Array) -> Array:
     """The flag; under `vmap`, whether any is set, so that a `cond` on it stays a real branch."""
     return flag
 
 
-@_anywhere.def_vmap
-def _anywhere_vmap(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
-    return _anywhere(flag.any()), False
+@anywhere.def_vmap
+def anywhere_vmap(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+    return anywhere(flag.any()), False

@@ -25,8 +25,8 @@ class FirstOrder:
     def __init__(self, problem: Problem, optimizer: optax.GradientTransformation) -> None:
         self.problem, self.optimizer = problem, optimizer
 
-    def init(self, x: Array) -> optax.OptState:
-        state = self.optimizer.init(self.problem.unravel(x))
+    def init(self, point: Point) -> optax.OptState:
+        state = self.optimizer.init(self.problem.unravel(point.x))
         if has_state(state, PriorState):
             raise ValueError(
                 "minimize judges convergence by the objective alone, and beside a MAP objective a "
@@ -49,6 +49,10 @@ class FirstOrder:
             0, steps, lambda _, x: self._step(*x, quadratic.diagonal), (point, state)
         )
         return point, state, steps, jnp.array(False)
+
+    def regrets(self, state: optax.OptState, quadratic: Quadratic) -> Array:
+        """An optimiser's steps are never taken back."""
+        return jnp.array(False)
 
     def _step(self, point: Point, state: optax.OptState, diagonal: Array) -> tuple[Point, Any]:
         problem = self.problem

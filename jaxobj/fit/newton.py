@@ -2,23 +2,30 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj.fit import kinks
-from jaxobj.fit.problem import Point, Problem
+from jaxobj.fit.problem import Point, Problem, choose
 from jaxobj.fit.quadratic import Dense, Quadratic, positive
-
-MU0 = 1e-3
-FAST = 0.1
-FADE = 1.0
 
 
 class Damping(NamedTuple):
     amount: Array
     growth: Array  # the factor for the next rejected step; it doubles with each in a row
-    scale: Array  # the largest curvature seen along each coordinate
+    scale: Array  # a fading maximum of the curvature along each coordinate
+    anchor: Point  # where the curvature was last measured,
+    diagonal: Array  # and what it was
+
+
+class _Trials(NamedTuple):
+    point: Point
+    memory: Array
+    amount: Array
+    growth: Array
+    accepted: Array
+    steps: Array
+    easing: Array
 
 
 class Newton:
@@ -27,80 +34,88 @@ class Newton:
     polishes = True
     """Further steps are cheap, so go on until the answer is as exact as rounding allows."""
     patience = 50
+    """Steps without progress before giving up."""
 
     def __init__(self, problem: Problem, tol: Array) -> None:
         self.problem, self.tol = problem, tol
 
-    def init(self, x: Array) -> Damping:
-        return Damping(jnp.asarray(MU0, x.dtype), jnp.asarray(2, x.dtype), jnp.zeros_like(x))
+    def init(self, point: Point) -> Damping:
+        amount, growth = (jnp.asarray(x, point.x.dtype) for x in (1e-3, 2))
+        return Damping(amount, growth, jnp.zeros_like(point.x), point, jnp.zeros_like(point.x))
 
     def advance(
-        self, point: Point, damping: Damping, quadratic: Quadratic, residual: Array, budget: Array
+        self, point: Point, damping: Damping, model: Quadratic, residual: Array, budget: Array
     ) -> tuple[Point, Damping, Array, Array]:
-        """Takes steps until new curvature is worth its cost. Returns how many, too, and whether
-        the damping is still on its way down, so that the steps say little about progress."""
-        problem, diagonal = self.problem, quadratic.diagonal
-        # A matrix costs about as much as a gradient for every 10 parameters. Until the steps
-        # have cost the same, BFGS updates keep it current.
-        wanted = min(1 + point.x.size // 10, 30) if isinstance(quadratic, Dense) else 1
-        scale = jnp.maximum(FADE * damping.scale, diagonal)
-        floor = least_damping(problem)
-        least = floor * jnp.where(diagonal > 0, diagonal / scale, 1).min()
-        accuracy = jnp.clip(jnp.sqrt(residual), 1e-3, 0.1)
+        """Takes steps until new curvature is worth its cost.
 
-        def unfinished(state: tuple) -> Array:
-            *_, accepted, steps, _ = state
-            return (accepted < wanted) & (steps < jnp.minimum(budget, wanted + 10))
-
-        def attempt(state: tuple) -> tuple:
-            point, memory, amount, growth, accepted, steps, _ = state
-            model = quadratic._replace(memory=memory)
-            shift = amount * positive(scale) + floor * model.diagonal
-            trial = problem.point(newton_point(problem, point, model, shift, accuracy, entry=0.5))
-            step, in_kinks = trial.x - point.x, problem.kink_change(point.x, trial.x)
-            predicted = (step * (point.gradient + 0.5 * model.product(step))).sum() + in_kinks
-            gain = (problem.smooth_change(point, trial, diagonal) + in_kinks) / predicted
-            good = trial.finite & (predicted < 0) & (gain > 1e-4)
-            # Nielsen's rule: the better the model predicted, the less damping it needs.
-            relief = jnp.maximum(
-                1 - (2 * gain - 1) ** 3, jnp.where(jnp.abs(gain - 1) < 0.05, FAST, 1 / 3)
-            )
-            vanished = (step == 0).all()
-            easing = (good & (jnp.abs(gain - 1) < 0.05) | vanished & (residual <= self.tol)) & (
-                amount > least
-            )
-            amount = amount * jnp.where(good, relief, jnp.where(easing, 1e-3, growth))
-            amount = jnp.clip(amount, jnp.maximum(least, 1e-30), 1 / problem.eps**2)
-            if wanted > 1:
-                memory = jnp.where(
-                    good, model.updated(step, trial.gradient - point.gradient).memory, memory
-                )
-            negligible = (jnp.abs(step) <= self.tol * jnp.abs(point.x)).all()
-            done = negligible | (~good & (residual <= self.tol))
-            point = jax.tree.map(lambda new, old: jnp.where(good, new, old), trial, point)
-            growth = jnp.where(good, 2, jnp.minimum(2 * growth, 1024))
-            return (
-                point,
-                memory,
-                amount,
-                growth,
-                jnp.where(done, wanted, accepted + good),
-                steps + 1,
-                easing,
-            )
-
+        Also returns how many, and whether the damping is still on its way down, in which case a
+        short step is no sign of the end.
+        """
+        wanted, scale = _steps_per_matrix(model), jnp.maximum(0.5 * damping.scale, model.diagonal)
+        retreat = self.regrets(damping, model) & (budget > 0)
+        most = jnp.where(retreat, 0, budget.clip(max=wanted + 10))
         zero = jnp.zeros_like(budget)
-        state = (
-            point,
-            quadratic.memory,
-            damping.amount,
-            damping.growth,
-            zero,
-            zero,
-            jnp.array(False),
+        last = lax.while_loop(
+            lambda trials: (trials.accepted < wanted) & (trials.steps < most),
+            lambda trials: self._try(trials, model, scale, residual),
+            _Trials(point, model.memory, *damping[:2], zero, zero, jnp.array(False)),
         )
-        point, _, amount, growth, _, steps, easing = lax.while_loop(unfinished, attempt, state)
-        return point, Damping(amount, growth, scale), steps, easing
+        onward = last.point, Damping(last.amount, last.growth, scale, point, model.diagonal)
+        back = damping.anchor, damping._replace(amount=30 * damping.amount)
+        return *choose(retreat, back, onward), last.steps + retreat, last.easing
+
+    def regrets(self, damping: Damping, model: Quadratic) -> Array:
+        """Whether the last steps are to be taken again, shorter.
+
+        A step that all but erases a parameter's influence has jumped onto a plateau, from which
+        no gradient leads back. Under an L1 term that may be just what is wanted.
+        """
+        broken = damping.diagonal.any() & ~jnp.isfinite(model.memory).all()
+        if not isinstance(model, Dense) or self.problem.kink is not None:
+            return broken
+        return broken | (model.diagonal < 1e-4 ** _steps_per_matrix(model) * damping.diagonal).any()
+
+    def _try(
+        self, trials: _Trials, measured: Quadratic, scale: Array, residual: Array
+    ) -> _Trials:
+        problem, point, amount = self.problem, trials.point, trials.amount
+        model, diagonal = measured._replace(memory=trials.memory), measured.diagonal
+        floor, wanted = least_damping(problem), _steps_per_matrix(model)
+        shift = amount * positive(scale) + floor * model.diagonal
+        accuracy = jnp.clip(jnp.sqrt(residual), 1e-3, 0.1)
+        trial = problem.point(newton_point(problem, point, model, shift, accuracy, entry=0.5))
+        step, in_kinks = trial.x - point.x, problem.kink_change(point.x, trial.x)
+        predicted = (step * (point.gradient + 0.5 * model.product(step))).sum() + in_kinks
+        gain = (problem.smooth_change(point, trial, diagonal) + in_kinks) / predicted
+        good = trial.finite & (predicted < 0) & (gain > 1e-4)
+
+        # Nielsen's rule: the better the model predicted, the less damping it needs.
+        exact = good & (jnp.abs(gain - 1) < 0.05)
+        relief = jnp.maximum(1 - (2 * gain - 1) ** 3, jnp.where(exact, 0.1, 1 / 3))
+        least = jnp.maximum(floor * jnp.where(diagonal > 0, diagonal / scale, 1).min(), 1e-30)
+        stationary = residual <= self.tol
+        easing = (exact | (stationary & (step == 0).all())) & (amount > least)
+        amount *= jnp.where(easing & stationary, 1e-3, jnp.where(good, relief, trials.growth))
+        memory = trials.memory
+        if wanted > 1:
+            learned = model.updated(step, trial.gradient - point.gradient)
+            memory = jnp.where(good, learned.memory, memory)
+        negligible = (jnp.abs(step) <= self.tol * jnp.abs(point.x)).all()
+        return _Trials(
+            choose(good, trial, point),
+            memory,
+            jnp.clip(amount, least, problem.eps**-2),
+            jnp.where(good, 2, jnp.minimum(2 * trials.growth, 1024)),
+            jnp.where(negligible | (stationary & ~good), wanted, trials.accepted + good),
+            trials.steps + 1,
+            easing,
+        )
+
+
+def _steps_per_matrix(model: Quadratic) -> int:
+    """A matrix costs about a gradient for every 12 parameters. Until the steps have cost the
+    same, BFGS updates keep it current."""
+    return min(1 + len(model.memory) // 12, 30) if isinstance(model, Dense) else 1
 
 
 def least_damping(problem: Problem) -> float:

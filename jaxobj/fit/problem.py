@@ -11,6 +11,7 @@ from jaxobj._numerics.arrays import PyTree, working_dtype
 from jaxobj.fit import kinks
 from jaxobj.fit.functions import trainable_kinks
 from jaxobj.fit.trees import merged, trainable
+from jaxobj.objectives.likelihood import LikelihoodObjective
 from jaxobj.objectives.objective import Objective
 from jaxobj.priors.terms import Kink, beside
 
@@ -48,6 +49,10 @@ class Problem:
             float(jnp.finfo(working_dtype(x)).eps)
             for x in [*jax.tree.leaves(leaves), jnp.zeros((), value.dtype)]
         )
+        # A minimum of exactly 0 is approached for ever, so some value must count as nothing.
+        # A likelihood is in nats; the units of any other function may be far smaller.
+        in_nats = isinstance(objective, LikelihoodObjective)
+        self.negligible = self.eps**2 if in_nats else self.eps**3
         self.leaf_kinks = trainable_kinks(objective, self.params(self.start))
         self.kink = self._flat_kink(jax.tree.leaves(leaves)) if any(self.leaf_kinks) else None
         self.rows = max((len(x) for x in jax.tree.leaves(data) if jnp.ndim(x)), default=1)
@@ -91,10 +96,8 @@ class Problem:
 
     def resolution(self, point: Point, diagonal: Array) -> Array:
         """The least change in the value that is not rounding, of the value or of the model."""
-        size = jnp.abs(self.total(point))
-        return (
-            8 * self.eps * (size + jnp.sqrt(size) * jnp.linalg.norm(jnp.sqrt(diagonal) * point.x))
-        )
+        size, position = jnp.abs(self.total(point)), jnp.linalg.norm(jnp.sqrt(diagonal) * point.x)
+        return 8 * self.eps * (size + jnp.sqrt(size) * position) + self.negligible
 
     def smooth_change(self, old: Point, new: Point, diagonal: Array) -> Array:
         """new.value − old.value. Near a minimum that drowns in rounding, and slopes tell more."""
@@ -120,3 +123,8 @@ class Problem:
             return jnp.concatenate([x.ravel().astype(self.start.dtype) for x in parts])
 
         return Kink(flat("rate"), flat("loc"))
+
+
+def choose(condition: Array, first: PyTree, second: PyTree) -> PyTree:
+    """`jnp.where` for whole trees."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)

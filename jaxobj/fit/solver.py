@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,11 @@ from jaxobj.fit.first_order import FirstOrder
 from jaxobj.fit.functions import as_objective
 from jaxobj.fit.implicit import differentiable
 from jaxobj.fit.newton import Newton
-from jaxobj.fit.problem import Point, Problem
+from jaxobj.fit.problem import Point, Problem, choose
 from jaxobj.fit.progress import Progress
-from jaxobj.fit.quadratic import blank_memory, measure, recall
+from jaxobj.fit.quadratic import Quadratic, blank_memory, measure, recall
 from jaxobj.fit.trees import as_data, compiled, merged
-from jaxobj.fit.verdict import MESSAGES, ConvergenceWarning, Status, assess, conclude
+from jaxobj.fit.verdict import MESSAGES, Assessment, ConvergenceWarning, Status, assess, conclude
 from jaxobj.fit.weight_decay import require_optimizer
 from jaxobj.objectives.objective import Objective
 
@@ -144,7 +144,20 @@ class _Record(NamedTuple):
     residual: Array
     decrement: Array
     idle_steps: Array
-    idle_checks: Array
+    idle_checks: Array  # those at a stationary point, with the damping no longer falling
+
+    def after(self, problem: Problem, point: Point, model: Quadratic, found: Assessment) -> Self:
+        """Progress is a lower value, then a smaller residual, and at last a smaller decrement."""
+        value = problem.total(point)
+        lower = value < self.value - 10 * problem.resolution(point, model.diagonal)
+        matters = found.decrement > problem.eps * problem.negligible
+        polished = matters & (found.decrement < 0.8 * self.decrement)
+        better = lower | jnp.where(found.stationary, polished, found.residual < 0.5 * self.residual)
+        decrement = jnp.where(found.stationary, found.decrement, jnp.inf)
+        marks = jnp.where(lower, value, self.value), found.residual, decrement, 0, 0
+        return type(self)(
+            *(jnp.where(better, new, old) for new, old in zip(marks, self, strict=True))
+        )
 
 
 class _Loop(NamedTuple):
@@ -153,7 +166,7 @@ class _Loop(NamedTuple):
     memory: Array
     record: _Record
     steps: Array
-    residual: Array
+    found: Assessment
     status: Array
 
 
@@ -168,42 +181,29 @@ def _run(
     curvature = Curvature(problem, has_fisher(problem))
 
     def iterate(loop: _Loop) -> _Loop:
-        point, record = loop.point, loop.record
+        point = loop.point
         model = measure(curvature, point.x, loop.memory, loop.steps)
         found = assess(problem, point, model, tol)
+        regretted = method.regrets(loop.method, model)
+        record = choose(regretted, loop.record, loop.record.after(problem, point, model, found))
         bar.report(loop.steps, found.residual)
 
-        value, stationary = problem.total(point), found.residual <= tol
-        lower = value < record.value - 10 * problem.resolution(point, model.diagonal)
-        closer = jnp.where(
-            stationary,
-            found.decrement < 0.8 * record.decrement,
-            found.residual < 0.9 * record.residual,
-        )
-        better = lower | closer
-        record = _Record(
-            jnp.where(lower, value, record.value),
-            jnp.where(better, found.residual, record.residual),
-            jnp.where(
-                better,
-                jnp.where(found.decrement > 0, found.decrement, jnp.where(stationary, 0, jnp.inf)),
-                record.decrement,
-            ),
-            jnp.where(better, 0, record.idle_steps),
-            jnp.where(better, 0, record.idle_checks),
-        )
         stalled = record.idle_steps > jnp.maximum(method.patience, loop.steps // 4)
         last = loop.steps >= max_steps
         polished = found.exact | (record.idle_checks >= 2) | stalled | last | (not method.polishes)
-        finite = point.finite & jnp.isfinite(value) & jnp.isfinite(model.memory).all()
-        outcomes = [
-            (~finite, Status.NOT_FINITE),
-            (stationary & found.located & polished, Status.CONVERGED),
-            (stationary & stalled & method.polishes, Status.ILL_CONDITIONED),
-            (stalled, Status.STALLED),
-            (last, Status.OUT_OF_STEPS),
-        ]
-        status = jnp.select(*zip(*((c, jnp.int32(s)) for c, s in outcomes), strict=True), _RUNNING)
+        finite = (
+            point.finite & jnp.isfinite(problem.total(point)) & jnp.isfinite(model.memory).all()
+        )
+        outcomes = {
+            Status.NOT_FINITE: ~finite,
+            Status.CONVERGED: found.stationary & found.located & polished,
+            Status.ILL_CONDITIONED: found.stationary & stalled & method.polishes,
+            Status.STALLED: stalled,
+            Status.OUT_OF_STEPS: last,
+        }
+        status = jnp.select([*outcomes.values()], [*map(jnp.int32, outcomes)], _RUNNING)
+        status = jnp.where(regretted & ~stalled & ~last, _RUNNING, status)
+        memory = jnp.where(regretted & (status == _RUNNING), loop.memory, model.memory)
 
         budget = jnp.where(status == _RUNNING, max_steps - loop.steps, 0)
         point, state, steps, easing = method.advance(
@@ -211,26 +211,20 @@ def _run(
         )
         record = record._replace(
             idle_steps=record.idle_steps + steps,
-            idle_checks=record.idle_checks + (stationary & ~easing),
+            idle_checks=record.idle_checks + (found.stationary & ~easing),
         )
-        return _Loop(point, state, model.memory, record, loop.steps + steps, found.residual, status)
+        return _Loop(point, state, memory, record, loop.steps + steps, found, status)
 
     worst, zero = jnp.full((), jnp.inf, start.dtype), jnp.int32(0)
     record = _Record(worst, worst, worst, zero, zero)
+    first = problem.point(start)
+    unknown = Assessment(worst, jnp.array(False), start, worst, jnp.array(False), jnp.array(False))
     loop = _Loop(
-        problem.point(start),
-        method.init(start),
-        blank_memory(start),
-        record,
-        zero,
-        worst,
-        jnp.int32(_RUNNING),
+        first, method.init(first), blank_memory(start), record, zero, unknown, zero + _RUNNING
     )
     loop = lax.while_loop(lambda loop: loop.status == _RUNNING, iterate, loop)
-    status = conclude(
-        problem, loop.point, recall(curvature, loop.point.x, loop.memory), loop.status, tol
-    )
-    bar.close(loop.steps, loop.residual)
-    return loop.point.x, jnp.stack(
-        [x.astype(start.dtype) for x in (loop.steps, loop.residual, status)]
-    )
+    model = recall(curvature, loop.point.x, loop.memory)
+    status = conclude(curvature, loop.point, model, loop.found, loop.status, tol)
+    bar.close(loop.steps, loop.found.residual)
+    report = [x.astype(start.dtype) for x in (loop.steps, loop.found.residual, status)]
+    return loop.point.x, jnp.stack(report)

@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj.fit.curvature import Curvature
+from jaxobj.fit.curvature import Curvature, anywhere
 from jaxobj.fit.newton import least_damping, newton_point
 from jaxobj.fit.problem import Point, Problem
-from jaxobj.fit.quadratic import Quadratic, conjugate_gradients, positive
+from jaxobj.fit.quadratic import Dense, Quadratic, conjugate_gradients, positive
 
 
 class Status(enum.IntEnum):
@@ -69,10 +69,12 @@ class ConvergenceWarning(RuntimeWarning):
 
 
 class Assessment(NamedTuple):
-    """What the curvature says about a point. All but `residual` matter only once that is small."""
+    """What the curvature says about a point. The last four matter only if it is stationary."""
 
     residual: Array
-    decrement: Array  # the fall in value that an undamped Newton step promises, doubled
+    stationary: Array  # The residual is within tol.
+    step: Array  # the undamped Newton step
+    decrement: Array  # twice the fall in value that it promises
     exact: Array  # That step moves no coordinate by more than tol of itself.
     located: Array  # That step is short, or it follows nothing but rounding.
 
@@ -84,8 +86,8 @@ def assess(problem: Problem, point: Point, model: Quadratic, tol: Array) -> Asse
     position gives |H|·|x|, and one in the terms of the value gives √|f·Hᵢᵢ|.
     """
     slope, diagonal = problem.subgradient(point), model.diagonal
-    size = jnp.abs(point.x) + problem.eps * jnp.abs(problem.start)  # A minimiser may be 0.
-    noise = jnp.sqrt(jnp.abs(problem.total(point))) * jnp.sqrt(diagonal)
+    size = jnp.abs(point.x)
+    noise = jnp.sqrt(jnp.abs(problem.total(point)) + problem.negligible) * jnp.sqrt(diagonal)
     if problem.kink is not None:
         noise += problem.kink.rate
     yardstick = model.reach(size) + noise
@@ -102,24 +104,82 @@ def assess(problem: Problem, point: Point, model: Quadratic, tol: Array) -> Asse
     first = jnp.full_like(slope, jnp.nan), jnp.asarray(least_damping(problem), slope.dtype)
     step = lax.while_loop(unsolved, solve, first)[0]
     decrement = -(slope * step).sum()
+    # If the least damping set the step's length, the minimiser may be any distance further.
+    held = least_damping(problem) * (diagonal * step * step).sum() > 0.9 * decrement
     short = (diagonal * jnp.abs(step) <= jnp.maximum(tol, problem.eps**0.45) * yardstick).all()
     # Along a duplicated column the step is long, but only rounding gives it a slope.
     aimless = decrement <= 4 * problem.eps * (jnp.abs(step) * noise).sum()
-    return Assessment(residual, decrement, (jnp.abs(step) <= tol * size).all(), short | aimless)
-
-
-def conclude(problem: Problem, point: Point, model: Quadratic, status: Array, tol: Array) -> Array:
-    """Looks around the last point for what stationarity alone cannot rule out."""
-    stationary = (status == Status.CONVERGED) | (status == Status.ILL_CONDITIONED)
-    flat, falls = _probe(problem, point, model)
-    saddle = _curves_down(problem, point, model, stationary, tol) | (
-        falls & (tol < problem.eps**0.5) & (status == Status.CONVERGED)
+    return Assessment(
+        residual,
+        residual <= tol,
+        step,
+        decrement,
+        (jnp.abs(step) <= tol * size).all(),
+        (short & ~held) | aimless,
     )
+
+
+def conclude(
+    curvature: Curvature,
+    point: Point,
+    model: Quadratic,
+    found: Assessment,
+    status: Array,
+    tol: Array,
+) -> Array:
+    """Looks around the last point for what stationarity alone cannot rule out."""
+    problem = curvature.problem
+    stationary = (status == Status.CONVERGED) | (status == Status.ILL_CONDITIONED)
+    flat, falls = _probe(problem, point, model, found)
+    saddle = curves_down(problem, point, model, stationary, tol)
+    saddle |= falls & (status == Status.CONVERGED)
     status = jnp.where(flat & (stationary | (status == Status.STALLED)), Status.FLAT, status)
+    if isinstance(model, Dense):
+        unresolved = (status == Status.CONVERGED) | (status == Status.STALLED)
+        unresolved |= status == Status.OUT_OF_STEPS
+        hidden = _hides_curvature(curvature, point, model)
+        status = jnp.where(unresolved & hidden, Status.ILL_CONDITIONED, status)
     return jnp.where(saddle & stationary, Status.SADDLE, status)
 
 
-def _curves_down(
+def _hides_curvature(curvature: Curvature, point: Point, model: Dense) -> Array:
+    """Whether the objective curves along a direction in which the rounded matrix is singular.
+
+    A duplicated column leaves such a direction truly flat. A nearly duplicated one does not, and
+    no step can find the minimum along it. Products with the Jacobian, which round far less than
+    the matrix, tell the two apart; the values along the direction must then bear them out.
+    """
+    problem, diagonal = curvature.problem, positive(model.diagonal)
+    floor, free = least_damping(problem), problem.off_kinks(point.x) & (model.diagonal > 0)
+    inverse = model.inverse(8 * floor * diagonal, free)
+
+    def unit(v: Array) -> Array:
+        return v / jnp.linalg.norm(v * jnp.sqrt(diagonal))
+
+    start = jax.random.normal(jax.random.key(0), diagonal.shape, diagonal.dtype)
+    weakest = lax.fori_loop(
+        0, 3, lambda _, v: unit(inverse(diagonal * v)), start / jnp.sqrt(diagonal)
+    )
+
+    def confirm() -> Array:
+        product = curvature.product(point.x)
+
+        def purify(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            image = product(state[0])
+            return unit(state[0] - inverse(image)), (state[0] * image).sum()
+
+        v, bend = lax.fori_loop(0, 10, purify, (weakest, jnp.zeros_like(point.value)))
+        rise = 100 * problem.resolution(point, model.diagonal)
+        step = jnp.sqrt(2 * rise / bend) * v
+        found = lax.map(problem.smooth, jnp.stack([point.x + step, point.x - step])).mean()
+        borne_out = jnp.abs(found - point.value - rise) < 0.5 * rise
+        return (bend > problem.eps**1.5) & (bend < 0.1 * floor) & borne_out
+
+    singular = (weakest * model.product(weakest)).sum() < 4 * floor
+    return lax.cond(anywhere(singular), confirm, lambda: jnp.array(False))
+
+
+def curves_down(
     problem: Problem, point: Point, model: Quadratic, wanted: Array, tol: Array
 ) -> Array:
     """Whether conjugate gradients, from a random vector, meet negative curvature.
@@ -141,20 +201,24 @@ def _curves_down(
     return ~upward
 
 
-def _probe(problem: Problem, point: Point, model: Quadratic) -> tuple[Array, Array]:
-    """Whether the point is on a plateau, and whether the value falls just beyond it.
+def _probe(
+    problem: Problem, point: Point, model: Quadratic, found: Assessment
+) -> tuple[Array, Array]:
+    """Whether the point is on a plateau, and whether it is an inflection.
 
     Take the part of x that the curvature cannot hold in place. If the value rises when that part
     is removed but not when it is doubled, the minimiser lies at infinity. Along a duplicated
-    column it rises neither way.
+    column it rises neither way. At an inflection the value falls further along the Newton step,
+    where the curvature says that it must rise.
     """
     x, free = point.x, problem.off_kinks(point.x)
-    resolution = problem.resolution(point, model.diagonal) + float(jnp.finfo(x.dtype).tiny) ** 0.5
+    resolution = problem.resolution(point, model.diagonal)
     hold = 10 * resolution / jnp.square(x) + 100 * least_damping(problem) * model.diagonal
     movable = free & jnp.isfinite(hold)
     hold = jnp.where(movable, hold, 1)
     loose = lax.fori_loop(0, 2, lambda _, v: model.solve(hold * v, hold, movable, 1e-3), x)
-    beyond = jnp.where(free, 1e-3 * (x - problem.start), 0)
+    stretch = jnp.sqrt(1e4 * resolution / found.decrement)
+    beyond = jnp.where((stretch > 10) & (stretch < jnp.inf), stretch * found.step, 0)
     trials = jnp.stack([x + loose, x - 0.99 * loose, x + beyond])
     values = lax.map(lambda y: problem.smooth(y) + problem.kink_change(x, y), trials)
     outward, inward, onward = values - point.value

@@ -1,0 +1,9 @@
+"""Runs the named benchmarks, or all of them, each in a process of its own."""
+
+import subprocess
+import sys
+
+ALL = ("dense", "step", "families", "head", "language_model", "solver", "nist", "evidence")
+
+for name in sys.argv[1:] or ALL:
+    subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -1,0 +1,93 @@
+"""The linear head on distilgpt2's hidden states and output matrix, against dense float64.
+
+The weights (Hugging Face, Apache-2.0) are downloaded on the first run. The text is the prose of
+Python's own help topics.
+"""
+
+from pydoc_data.topics import topics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from huggingface_hub import hf_hub_download
+from jax import Array
+from safetensors.numpy import load_file
+from scipy import special
+from tokenizers import Tokenizer
+
+import jaxobj
+from benchmarks.timing import check_equal, heading, row
+
+MODEL = "distilbert/distilgpt2"
+SEQUENCES, LENGTH, LAYERS, HEADS = 5, 257, 6, 12
+
+
+def hidden_states(weights: dict[str, np.ndarray], tokens: np.ndarray) -> Array:
+    """GPT-2's forward pass, up to the output matrix."""
+
+    def norm(x: Array, name: str) -> Array:
+        return (
+            jax.nn.standardize(x, algorithm="stable") * weights[f"{name}.weight"]
+            + weights[f"{name}.bias"]
+        )
+
+    def linear(x: Array, name: str) -> Array:
+        return x @ weights[f"{name}.weight"] + weights[f"{name}.bias"]
+
+    x = jnp.asarray(weights["wte.weight"][tokens] + weights["wpe.weight"][: tokens.shape[1]])
+    for block in (f"h.{layer}" for layer in range(LAYERS)):
+        parts = jnp.split(linear(norm(x, f"{block}.ln_1"), f"{block}.attn.c_attn"), 3, -1)
+        q, k, v = (part.reshape(*tokens.shape, HEADS, -1) for part in parts)
+        mixed = jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape)
+        x += linear(mixed, f"{block}.attn.c_proj")
+        x += linear(
+            jax.nn.gelu(linear(norm(x, f"{block}.ln_2"), f"{block}.mlp.c_fc")),
+            f"{block}.mlp.c_proj",
+        )
+    return norm(x, "ln_f")
+
+
+def dense(hidden: np.ndarray, kernel: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
+    """The mean NLL and both gradients, in NumPy."""
+    log_probs, at_label = special.log_softmax(hidden @ kernel, -1), (np.arange(len(y)), y)
+    slopes = np.exp(log_probs)
+    slopes[at_label] -= 1
+    return -log_probs[at_label].mean(), slopes @ kernel.T / len(y), hidden.T @ slopes / len(y)
+
+
+def main() -> None:
+    stored = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    weights = {name.removeprefix("transformer."): value for name, value in stored.items()}
+    text = " ".join(" ".join(topics[name] for name in ("objects", "execmodel")).split())
+    ids = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).encode(text).ids
+    tokens = np.reshape(ids[: SEQUENCES * LENGTH], (SEQUENCES, LENGTH))
+    hidden, kernel, y = (
+        hidden_states(weights, tokens[:, :-1]),
+        weights["wte.weight"].T,
+        tokens[:, 1:],
+    )
+
+    def loss(hidden: Array, kernel: Array) -> Array:
+        return jaxobj.nll(jaxobj.LinearCategorical(hidden, kernel), y)
+
+    title = f"distilgpt2, {y.size} tokens: errors against dense float64"
+    heading(title, "inputs", "loss", "its error", "hidden gradient", "kernel gradient")
+    for dtype, tolerance in (("float32", 1e-4), ("bfloat16", 1e-2)):
+        inputs = jnp.asarray(hidden, dtype), jnp.asarray(kernel, dtype)
+        value, grads = jax.jit(jax.value_and_grad(loss, (0, 1)))(*inputs)
+        want = dense(
+            np.asarray(inputs[0], float).reshape(y.size, -1),
+            np.asarray(inputs[1], float),
+            y.ravel(),
+        )
+        got = [
+            np.asarray(a, float).reshape(b.shape)
+            for a, b in zip((value, *grads), want, strict=True)
+        ]
+        check_equal(got, want, tolerance)
+        errors = (np.abs(a - b).max() / np.abs(b).max() for a, b in zip(got, want, strict=True))
+        row(dtype, f"{value:.4f}", *(f"{error:.0e}" for error in errors))
+
+
+if __name__ == "__main__":
+    main()
