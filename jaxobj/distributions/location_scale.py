@@ -24,11 +24,11 @@ class LocationScale(Distribution):
 
     @property
     def _scale(self) -> Magnitude:
-        given = self.scale, self.log_scale
-        if all(x is None or x.size == 1 for x in given):
+        scale, log_scale = self.scale, self.log_scale
+        if all(x is None or x.size == 1 for x in (scale, log_scale)):
             # XLA would turn (x / constant)² into x² times a constant, and either may overflow.
-            given = lax.optimization_barrier(given)
-        return given_magnitude(*given)
+            scale, log_scale = lax.optimization_barrier((scale, log_scale))
+        return given_magnitude(scale, log_scale)
 
     def _residual(self, x: Array) -> tuple[Array, Array, Array]:
         """x − loc, with 0 for an `x` that is not finite, and `on_support`'s two masks."""
