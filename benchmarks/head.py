@@ -1,6 +1,5 @@
 """The linear head: value and gradients, beside optax on stored logits and tokamax."""
 
-import importlib.util
 import sys
 from collections.abc import Callable
 
@@ -32,10 +31,11 @@ def bare_products(hidden: Array, kernel: Array, y: Array) -> tuple[Array, Array]
 
 
 def peers() -> dict[str, Callable[..., Array]]:
-    if importlib.util.find_spec("tokamax") is None:
-        print("tokamax is not installed, so it is left out.", file=sys.stderr)
+    try:
+        import tokamax
+    except ImportError as error:  # It imports Flax NNX, which lags behind the newest JAX.
+        print(f"tokamax is left out: {error}", file=sys.stderr)
         return {"optax": stored}
-    import tokamax
 
     def fused(hidden: Array, kernel: Array, y: Array) -> Array:
         return tokamax.linear_softmax_cross_entropy_loss(hidden, y, kernel, reduction="mean")

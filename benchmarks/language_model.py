@@ -59,7 +59,7 @@ def main() -> None:
     stored = load_file(hf_hub_download(MODEL, "model.safetensors"))
     weights = {name.removeprefix("transformer."): value for name, value in stored.items()}
     text = " ".join(" ".join(topics[name] for name in ("objects", "execmodel")).split())
-    ids = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).encode(text).ids
+    ids = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile().encode(text).ids
     tokens = np.reshape(ids[: SEQUENCES * LENGTH], (SEQUENCES, LENGTH))
     hidden, kernel, y = (
         hidden_states(weights, tokens[:, :-1]),

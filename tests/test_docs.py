@@ -8,6 +8,8 @@ from pathlib import Path
 import jax
 import pytest
 
+import jaxobj
+from jaxobj import fit, posterior
 from tests.integration.flax_support import import_nnx
 
 ROOT = Path(__file__).parents[1]
@@ -42,3 +44,9 @@ def test_the_examples_run_and_their_claims_hold(page, monkeypatch, tmp_path):
         jax.config.update("jax_enable_x64", x64)
     if skipped:
         pytest.skip(f"Every block passed but those that need NNX. {skipped}")
+
+
+def test_every_public_name_is_in_the_reference():
+    listed = re.findall(r"^::: (.+)$", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE)
+    public = [f"{module.__name__}.{name}" for module in (jaxobj, fit, posterior) for name in module.__all__]
+    assert sorted(listed) == sorted(public)

@@ -42,6 +42,10 @@ class LocationScale(Distribution):
         residual, inside, _ = self._residual(x)
         masked = jnp.where(inside, log_density(over(residual, scale)) - scale.log, 0)
         # The value needs no mask, and without one XLA fuses it into the sum that follows.
-        return refined(
-            masked, log_density((self._as_float(x) - self.loc) / scale.value) - scale.log
-        )
+        z = (self._as_float(x) - _scalar(self.loc)) / _scalar(scale.value)
+        return refined(masked, (log_density(z) - _scalar(scale.log)).reshape(masked.shape))
+
+
+def _scalar(x: Array) -> Array:
+    """Drops the axes of a single number, which XLA would otherwise broadcast in memory."""
+    return x.reshape(()) if x.size == 1 else x

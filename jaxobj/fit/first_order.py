@@ -11,6 +11,7 @@ from jax.flatten_util import ravel_pytree
 from jaxobj._numerics.arrays import PyTree
 from jaxobj._numerics.derivatives import with_slopes
 from jaxobj.fit.kinks import has_state, kinked_update, searches_lines
+from jaxobj.fit.newton import Advance
 from jaxobj.fit.problem import Point, Problem
 from jaxobj.fit.quadratic import Quadratic
 from jaxobj.fit.weight_decay import PriorState
@@ -42,13 +43,13 @@ class FirstOrder:
         quadratic: Quadratic,
         residual: Array,
         budget: Array,
-    ) -> tuple[Point, optax.OptState, Array, Array]:
+    ) -> Advance:
         """Takes about as many steps as a check costs."""
         steps = jnp.minimum(budget, min(10 + point.x.size // 4, 100))
         point, state = lax.fori_loop(
             0, steps, lambda _, x: self._step(*x, quadratic.diagonal), (point, state)
         )
-        return point, state, steps, jnp.array(False)
+        return Advance(point, state, steps, jnp.array(False), jnp.array(False))
 
     def regrets(self, state: optax.OptState, quadratic: Quadratic) -> Array:
         """An optimiser's steps are never taken back."""

@@ -1,6 +1,6 @@
 """Damped Newton steps: Levenberg-Marquardt for least squares, and IRLS for a GLM."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -8,6 +8,16 @@ from jax import Array, lax
 from jaxobj.fit import kinks
 from jaxobj.fit.problem import Point, Problem, choose
 from jaxobj.fit.quadratic import Dense, Quadratic, positive
+
+
+class Advance(NamedTuple):
+    """What a method's run of steps leaves."""
+
+    point: Point
+    state: Any
+    steps: Array
+    easing: Array  # The damping is still falling, so a short step is no sign of the end.
+    settled: Array  # The steps died out close to where the curvature was measured.
 
 
 class Damping(NamedTuple):
@@ -26,6 +36,7 @@ class _Trials(NamedTuple):
     accepted: Array
     steps: Array
     easing: Array
+    negligible: Array
 
 
 class Newton:
@@ -45,12 +56,8 @@ class Newton:
 
     def advance(
         self, point: Point, damping: Damping, model: Quadratic, residual: Array, budget: Array
-    ) -> tuple[Point, Damping, Array, Array]:
-        """Takes steps until new curvature is worth its cost.
-
-        Also returns how many, and whether the damping is still on its way down, in which case a
-        short step is no sign of the end.
-        """
+    ) -> Advance:
+        """Takes steps until new curvature is worth its cost."""
         wanted, scale = _steps_per_matrix(model), jnp.maximum(0.5 * damping.scale, model.diagonal)
         retreat = self.regrets(damping, model) & (budget > 0)
         most = jnp.where(retreat, 0, budget.clip(max=wanted + 10))
@@ -58,11 +65,13 @@ class Newton:
         last = lax.while_loop(
             lambda trials: (trials.accepted < wanted) & (trials.steps < most),
             lambda trials: self._try(trials, model, scale, residual),
-            _Trials(point, model.memory, *damping[:2], zero, zero, jnp.array(False)),
+            _Trials(point, model.memory, *damping[:2], zero, zero, *[jnp.array(False)] * 2),
         )
         onward = last.point, Damping(last.amount, last.growth, scale, point, model.diagonal)
         back = damping.anchor, damping._replace(amount=30 * damping.amount)
-        return *choose(retreat, back, onward), last.steps + retreat, last.easing
+        near = (jnp.abs(last.point.x - point.x) * model.diagonal <= 0.01 * model.reach(point.x)).all()
+        settled = last.negligible & near & (residual > self.tol) & (last.steps > 1)
+        return Advance(*choose(retreat, back, onward), last.steps + retreat, last.easing, settled)
 
     def regrets(self, damping: Damping, model: Quadratic) -> Array:
         """Whether the last steps are to be taken again, shorter.
@@ -91,7 +100,7 @@ class Newton:
 
         # Nielsen's rule: the better the model predicted, the less damping it needs.
         exact = good & (jnp.abs(gain - 1) < 0.05)
-        relief = jnp.maximum(1 - (2 * gain - 1) ** 3, jnp.where(exact, 0.1, 1 / 3))
+        relief = jnp.maximum(1 - (2 * gain - 1) ** 3, jnp.clip(2 * jnp.abs(gain - 1), 1e-3, 1 / 3))
         least = jnp.maximum(floor * jnp.where(diagonal > 0, diagonal / scale, 1).min(), 1e-30)
         stationary = residual <= self.tol
         easing = (exact | (stationary & (step == 0).all())) & (amount > least)
@@ -100,7 +109,7 @@ class Newton:
         if wanted > 1:
             learned = model.updated(step, trial.gradient - point.gradient)
             memory = jnp.where(good, learned.memory, memory)
-        negligible = (jnp.abs(step) <= self.tol * jnp.abs(point.x)).all()
+        negligible = is_negligible(problem, step, point.x, model, self.tol)
         return _Trials(
             choose(good, trial, point),
             memory,
@@ -109,13 +118,23 @@ class Newton:
             jnp.where(negligible | (stationary & ~good), wanted, trials.accepted + good),
             trials.steps + 1,
             easing,
+            negligible,
         )
 
 
 def _steps_per_matrix(model: Quadratic) -> int:
-    """A matrix costs about a gradient for every 12 parameters. Until the steps have cost the
-    same, BFGS updates keep it current."""
-    return min(1 + len(model.memory) // 12, 30) if isinstance(model, Dense) else 1
+    """A matrix costs about a gradient for every 5 parameters. Until the steps have cost the same,
+    BFGS updates keep it current. With few parameters, a fresh one is worth more than it costs."""
+    size = len(model.memory)
+    return min(1 + size // 5, 30) if isinstance(model, Dense) and size >= 10 else 1
+
+
+def is_negligible(problem: Problem, step: Array, x: Array, model: Quadratic, tol: Array) -> Array:
+    """Whether each coordinate moves by less than `tol` of itself, or than the others' rounding."""
+    small = jnp.abs(step) <= tol * jnp.abs(x)
+    if isinstance(model, Dense):
+        small |= model.diagonal * jnp.abs(step) < problem.eps * model.reach(x)
+    return small.all()
 
 
 def least_damping(problem: Problem) -> float:

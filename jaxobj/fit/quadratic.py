@@ -1,5 +1,6 @@
 """The curvature at one point, in the two forms that linear systems are solved with."""
 
+import enum
 from typing import NamedTuple
 
 import chex
@@ -8,10 +9,18 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from jaxobj.fit.curvature import Curvature, Product
+from jaxobj.fit.curvature import Curvature, Product, anywhere
 
 DENSE_LIMIT = 1000
 """Above this many parameters no matrix is formed."""
+
+
+class Effort(enum.IntEnum):
+    """How much work the next measurement of a dense matrix deserves."""
+
+    NONE = 0  # The point has hardly moved since the last.
+    ROUGH = 1  # Far from the minimum, some of the rows steer as well as all.
+    FULL = 2
 
 
 class Dense(NamedTuple):
@@ -35,7 +44,8 @@ class Dense(NamedTuple):
         chex.assert_equal_shape([shift, free, self.diagonal])
         scale = jnp.where(free, lax.rsqrt(self.diagonal + shift), 0)
         scaled = scale[:, None] * (self.memory + jnp.diag(shift)) * scale[None, :]
-        factor = jnp.linalg.cholesky(scaled + jnp.diag(jnp.where(free, 0, 1).astype(shift.dtype)))
+        scaled += jnp.diag(jnp.where(free, 0, 1).astype(shift.dtype))
+        factor = lax.linalg.cholesky(scaled, symmetrize_input=False)
         return lambda v: scale * cho_solve((factor, True), scale * v)
 
     def solve(self, v: Array, shift: Array, free: Array, accuracy: Array | float) -> Array:
@@ -95,10 +105,11 @@ def recall(curvature: Curvature, x: Array, memory: Array) -> Quadratic:
     return Dense(memory) if memory.ndim == 2 else MatrixFree(memory, curvature.product(x))
 
 
-def measure(curvature: Curvature, x: Array, memory: Array, seed: Array) -> Quadratic:
+def measure(curvature: Curvature, x: Array, memory: Array, effort: Array, seed: Array) -> Quadratic:
     """The curvature at `x`. `memory` is that of an earlier point, or blank."""
     if memory.ndim == 2:
-        return Dense(curvature.matrix(x))
+        kept = ~anywhere(effort != Effort.NONE)
+        return Dense(lax.cond(kept, lambda: memory, lambda: curvature.matrix(x, effort == Effort.ROUGH)))
     product = curvature.product(x)
     return MatrixFree(equilibrate(product, memory, seed), product)
 

@@ -20,7 +20,7 @@ from jaxobj.fit.implicit import differentiable
 from jaxobj.fit.newton import Newton
 from jaxobj.fit.problem import Point, Problem, choose
 from jaxobj.fit.progress import Progress
-from jaxobj.fit.quadratic import Quadratic, blank_memory, measure, recall
+from jaxobj.fit.quadratic import Effort, Quadratic, blank_memory, measure, recall
 from jaxobj.fit.trees import as_data, compiled, merged
 from jaxobj.fit.verdict import MESSAGES, Assessment, ConvergenceWarning, Status, assess, conclude
 from jaxobj.fit.weight_decay import require_optimizer
@@ -164,6 +164,7 @@ class _Loop(NamedTuple):
     point: Point
     method: Any
     memory: Array
+    effort: Array
     record: _Record
     steps: Array
     found: Assessment
@@ -182,7 +183,8 @@ def _run(
 
     def iterate(loop: _Loop) -> _Loop:
         point = loop.point
-        model = measure(curvature, point.x, loop.memory, loop.steps)
+        rough = loop.effort == Effort.ROUGH  # No verdict may rest on such a matrix.
+        model = measure(curvature, point.x, loop.memory, loop.effort, loop.steps)
         found = assess(problem, point, model, tol)
         regretted = method.regrets(loop.method, model)
         record = choose(regretted, loop.record, loop.record.after(problem, point, model, found))
@@ -202,26 +204,28 @@ def _run(
             Status.OUT_OF_STEPS: last,
         }
         status = jnp.select([*outcomes.values()], [*map(jnp.int32, outcomes)], _RUNNING)
-        status = jnp.where(regretted & ~stalled & ~last, _RUNNING, status)
+        status = jnp.where(rough | (regretted & ~stalled & ~last), _RUNNING, status)
         memory = jnp.where(regretted & (status == _RUNNING), loop.memory, model.memory)
 
         budget = jnp.where(status == _RUNNING, max_steps - loop.steps, 0)
-        point, state, steps, easing = method.advance(
-            point, loop.method, model, found.residual, budget
-        )
+        budget = jnp.where(rough, budget.clip(max=4), budget)
+        after = method.advance(point, loop.method, model, found.residual, budget)
         record = record._replace(
-            idle_steps=record.idle_steps + steps,
-            idle_checks=record.idle_checks + (found.stationary & ~easing),
+            idle_steps=record.idle_steps + after.steps,
+            idle_checks=record.idle_checks + (found.stationary & ~after.easing),
         )
-        return _Loop(point, state, memory, record, loop.steps + steps, found, status)
+        effort = jnp.where(after.settled & (loop.effort == Effort.FULL), Effort.NONE, Effort.FULL)
+        steps = loop.steps + after.steps
+        return _Loop(after.point, after.state, memory, jnp.int32(effort), record, steps, found, status)
 
     worst, zero = jnp.full((), jnp.inf, start.dtype), jnp.int32(0)
     record = _Record(worst, worst, worst, zero, zero)
     first = problem.point(start)
     unknown = Assessment(worst, jnp.array(False), start, worst, jnp.array(False), jnp.array(False))
-    loop = _Loop(
-        first, method.init(first), blank_memory(start), record, zero, unknown, zero + _RUNNING
-    )
+    hasty = (max_steps > 0) & first.finite & curvature.in_pieces
+    effort = jnp.int32(jnp.where(hasty, Effort.ROUGH, Effort.FULL))
+    memory, running = blank_memory(start), jnp.int32(_RUNNING)
+    loop = _Loop(first, method.init(first), memory, effort, record, zero, unknown, running)
     loop = lax.while_loop(lambda loop: loop.status == _RUNNING, iterate, loop)
     model = recall(curvature, loop.point.x, loop.memory)
     status = conclude(curvature, loop.point, model, loop.found, loop.status, tol)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj.fit.curvature import Curvature, anywhere
-from jaxobj.fit.newton import least_damping, newton_point
+from jaxobj.fit.newton import is_negligible, least_damping, newton_point
 from jaxobj.fit.problem import Point, Problem
 from jaxobj.fit.quadratic import Dense, Quadratic, conjugate_gradients, positive
 
@@ -75,7 +75,7 @@ class Assessment(NamedTuple):
     stationary: Array  # The residual is within tol.
     step: Array  # the undamped Newton step
     decrement: Array  # twice the fall in value that it promises
-    exact: Array  # That step moves no coordinate by more than tol of itself.
+    exact: Array  # That step is negligible.
     located: Array  # That step is short, or it follows nothing but rounding.
 
 
@@ -86,11 +86,10 @@ def assess(problem: Problem, point: Point, model: Quadratic, tol: Array) -> Asse
     position gives |H|·|x|, and one in the terms of the value gives √|f·Hᵢᵢ|.
     """
     slope, diagonal = problem.subgradient(point), model.diagonal
-    size = jnp.abs(point.x)
     noise = jnp.sqrt(jnp.abs(problem.total(point)) + problem.negligible) * jnp.sqrt(diagonal)
     if problem.kink is not None:
         noise += problem.kink.rate
-    yardstick = model.reach(size) + noise
+    yardstick = model.reach(point.x) + noise
     residual = jnp.where(slope == 0, 0, jnp.abs(slope) / yardstick).max()
 
     # A small residual bounds the error only by the condition number; a Newton step shows it.
@@ -114,7 +113,7 @@ def assess(problem: Problem, point: Point, model: Quadratic, tol: Array) -> Asse
         residual <= tol,
         step,
         decrement,
-        (jnp.abs(step) <= tol * size).all(),
+        is_negligible(problem, step, point.x, model, tol),
         (short & ~held) | aimless,
     )
 

@@ -56,8 +56,8 @@ def descend(
         (value, fitted), gradient = jax.value_and_grad(function, has_aux=True)(x, search.warm)
         trial = Point(x, value, gradient)
 
-        drowned = jnp.abs(value - point.value) < 100 * eps * jnp.abs(point.value)
-        fell = jnp.where(drowned, (point.gradient + gradient) @ step, value - point.value) < 0
+        # Slopes judge the step. Values drown in rounding, and jump when a fit changes its mode.
+        fell = (point.gradient + gradient) @ step < 0
         good = (search.steps == 0) | (trial.finite & (by_sign | fell))
         change, length = gradient - point.gradient, jnp.abs(step).max()
         secants = jnp.abs(change / step)
