@@ -47,6 +47,12 @@ def test_the_examples_run_and_their_claims_hold(page, monkeypatch, tmp_path):
 
 
 def test_every_public_name_is_in_the_reference():
-    listed = re.findall(r"^::: (.+)$", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE)
-    public = [f"{module.__name__}.{name}" for module in (jaxobj, fit, posterior) for name in module.__all__]
+    listed = re.findall(
+        r"^::: (.+)$", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE
+    )
+    public = [
+        f"{module.__name__}.{name}"
+        for module in (jaxobj, fit, posterior)
+        for name in module.__all__
+    ]
     assert sorted(listed) == sorted(public)

@@ -7,9 +7,8 @@ from jax import Array, lax
 
 from jaxobj._numerics.arrays import ArrayLike, as_float
 from jaxobj._numerics.checks import value_or_log
-from jaxobj._numerics.derivatives import refined
 from jaxobj._numerics.deviance import Magnitude, given_magnitude, over
-from jaxobj.distributions.base import Distribution
+from jaxobj.distributions.base import Distribution, on_support
 
 
 class LocationScale(Distribution):
@@ -37,15 +36,7 @@ class LocationScale(Distribution):
         return jnp.where(inside, x - self.loc, 0), inside, jnp.isnan(x)
 
     def _standardized(self, x: Array, log_density: Callable[[Array], Array]) -> Array:
-        """The log-density of `x`, given that of the noise, which is −inf at ±inf."""
+        """The log-density of `x`, given that of the noise."""
         scale = self._scale
-        residual, inside, _ = self._residual(x)
-        masked = jnp.where(inside, log_density(over(residual, scale)) - scale.log, 0)
-        # The value needs no mask, and without one XLA fuses it into the sum that follows.
-        z = (self._as_float(x) - _scalar(self.loc)) / _scalar(scale.value)
-        return refined(masked, (log_density(z) - _scalar(scale.log)).reshape(masked.shape))
-
-
-def _scalar(x: Array) -> Array:
-    """Drops the axes of a single number, which XLA would otherwise broadcast in memory."""
-    return x.reshape(()) if x.size == 1 else x
+        residual, inside, missing = self._residual(x)
+        return on_support(log_density(over(residual, scale)) - scale.log, inside, missing)

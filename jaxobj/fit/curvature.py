@@ -13,8 +13,8 @@ from jaxobj._numerics.arrays import promote
 from jaxobj._numerics.derivatives import derivative
 from jaxobj._numerics.reduction import as_weights, weighted_sum
 from jaxobj.distributions.base import Distribution
-from jaxobj.distributions.empirical import Empirical
 from jaxobj.distributions.classes import Classes
+from jaxobj.distributions.empirical import Empirical
 from jaxobj.distributions.multivariate_normal import MultivariateNormal
 from jaxobj.fit.problem import Problem
 from jaxobj.fit.trees import merged, trainable
@@ -89,7 +89,9 @@ class Curvature:
             probe /= jnp.where(scale > 0, scale, 1)
             error = jnp.abs(matrix @ probe - self._of_data(x, rows)(probe))
             coupled = (error > self.problem.eps**0.5 * (jnp.abs(matrix) @ jnp.abs(probe))).any()
-            return lax.cond(anywhere(lax.stop_gradient(coupled)), jax.checkpoint(whole), lambda: matrix)
+            return lax.cond(
+                anywhere(lax.stop_gradient(coupled)), jax.checkpoint(whole), lambda: matrix
+            )
 
         if self.in_pieces:
             exact = anywhere(~jnp.asarray(rough))
@@ -127,7 +129,9 @@ class Curvature:
             data, weights = _cut(rows, count, start, size)
             shape = self._observations((data, weights))
             fresh = start + lax.broadcasted_iota(start.dtype, shape, 0) >= index * size
-            weights = fresh if weights is None else jnp.where(fresh, weights, jnp.zeros_like(weights))
+            weights = (
+                fresh if weights is None else jnp.where(fresh, weights, jnp.zeros_like(weights))
+            )
             return columns(self._of_data(x, (data, weights)), x, math.prod(shape))
 
         def add(total: Array, index: Array) -> tuple[Array, None]:

@@ -69,7 +69,9 @@ class Newton:
         )
         onward = last.point, Damping(last.amount, last.growth, scale, point, model.diagonal)
         back = damping.anchor, damping._replace(amount=30 * damping.amount)
-        near = (jnp.abs(last.point.x - point.x) * model.diagonal <= 0.01 * model.reach(point.x)).all()
+        near = (
+            jnp.abs(last.point.x - point.x) * model.diagonal <= 0.01 * model.reach(point.x)
+        ).all()
         settled = last.negligible & near & (residual > self.tol) & (last.steps > 1)
         return Advance(*choose(retreat, back, onward), last.steps + retreat, last.easing, settled)
 
@@ -84,9 +86,7 @@ class Newton:
             return broken
         return broken | (model.diagonal < 1e-4 ** _steps_per_matrix(model) * damping.diagonal).any()
 
-    def _try(
-        self, trials: _Trials, measured: Quadratic, scale: Array, residual: Array
-    ) -> _Trials:
+    def _try(self, trials: _Trials, measured: Quadratic, scale: Array, residual: Array) -> _Trials:
         problem, point, amount = self.problem, trials.point, trials.amount
         model, diagonal = measured._replace(memory=trials.memory), measured.diagonal
         floor, wanted = least_damping(problem), _steps_per_matrix(model)

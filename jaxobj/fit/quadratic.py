@@ -109,7 +109,9 @@ def measure(curvature: Curvature, x: Array, memory: Array, effort: Array, seed: 
     """The curvature at `x`. `memory` is that of an earlier point, or blank."""
     if memory.ndim == 2:
         kept = ~anywhere(effort != Effort.NONE)
-        return Dense(lax.cond(kept, lambda: memory, lambda: curvature.matrix(x, effort == Effort.ROUGH)))
+        return Dense(
+            lax.cond(kept, lambda: memory, lambda: curvature.matrix(x, effort == Effort.ROUGH))
+        )
     product = curvature.product(x)
     return MatrixFree(equilibrate(product, memory, seed), product)
 

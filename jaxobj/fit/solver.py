@@ -216,7 +216,9 @@ def _run(
         )
         effort = jnp.where(after.settled & (loop.effort == Effort.FULL), Effort.NONE, Effort.FULL)
         steps = loop.steps + after.steps
-        return _Loop(after.point, after.state, memory, jnp.int32(effort), record, steps, found, status)
+        return _Loop(
+            after.point, after.state, memory, jnp.int32(effort), record, steps, found, status
+        )
 
     worst, zero = jnp.full((), jnp.inf, start.dtype), jnp.int32(0)
     record = _Record(worst, worst, worst, zero, zero)

@@ -1,0 +1,49 @@
+# Needs only Python 3.11 or newer. Choose another with: make test PYTHON=python3.13 VENV=.venv313
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint bench accuracy notebooks docs wheel clean
+.PRECIOUS: $(VENV)/.group-%
+
+demo: $(VENV)/.installed
+	$(BIN)/python -m jaxobj.demo
+
+test: $(VENV)/.group-test
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+
+lint: $(VENV)/.group-lint
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/pyright --pythonpath $(BIN)/python
+
+bench: $(VENV)/.group-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+accuracy: $(VENV)/.group-test
+	$(BIN)/python -m benchmarks.accuracy
+
+# Runs copies. To refresh the committed outputs: make notebooks ARGS=--inplace
+notebooks: $(VENV)/.group-notebooks
+	$(BIN)/jupyter nbconvert --to notebook --execute --ExecutePreprocessor.record_timing=False \
+		$(or $(ARGS),--output-dir build/notebooks) notebooks/*.ipynb
+
+docs: $(VENV)/.group-docs
+	$(BIN)/mkdocs build --strict
+
+wheel: $(VENV)/.installed
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
+
+clean:
+	rm -rf $(VENV) build dist site
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxobj needs Python 3.11 or newer. Set PYTHON=.")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet "pip>=25.1"
+	$(BIN)/pip install --quiet --editable ".[demo]" $(PINS)
+	touch $@
+
+$(VENV)/.group-%: $(VENV)/.installed
+	$(BIN)/pip install --quiet --group $* $(PINS)
+	touch $@
