@@ -2,15 +2,26 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
 
-.PHONY: demo test lint bench accuracy notebooks docs wheel clean
+.PHONY: demo test test-slow test-core lint bench accuracy notebooks docs wheel clean
 .PRECIOUS: $(VENV)/.group-%
 
 demo: $(VENV)/.installed
 	$(BIN)/python -m jaxobj.demo
 
 test: $(VENV)/.group-test
-	$(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+# Every certified problem, several devices, and the largest fits.
+test-slow: $(VENV)/.group-test
+	$(PYTEST) -m slow $(ARGS)
+
+# The tests that need no other JAX library, since those set lower bounds of their own.
+test-core: $(VENV)/.group-test-core
+	$(PYTEST) -m "not slow" jaxobj tests/objectives tests/priors tests/test_demo.py \
+		tests/distributions/test_hard_cases.py tests/distributions/test_linear_categorical.py \
+		tests/fit/test_training.py tests/fit/test_weight_decay.py $(ARGS)
 
 lint: $(VENV)/.group-lint
 	$(BIN)/ruff check .

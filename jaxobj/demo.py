@@ -158,7 +158,7 @@ def main(arguments: list[str] | None = None) -> int:
         title, rows, distances = weight_decay()
         show(title, rows)
         print(
-            "  AdamW decays after Adam has rescaled the gradient, so the two no longer balance at the MAP."
+            "  AdamW decays after Adam rescales the gradient, so the two do not balance at the MAP."
         )
         title, more = regression()
         show(title, more)

@@ -21,7 +21,12 @@ PAGES = [
 ]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def marked(page):
+    compiles_the_solver = page.name in ("fitting.md", "posterior.md")
+    return pytest.param(page, id=page.name, marks=pytest.mark.slow if compiles_the_solver else ())
+
+
+@pytest.mark.parametrize("page", [*map(marked, PAGES)])
 def test_the_examples_run_and_their_claims_hold(page, monkeypatch, tmp_path):
     text, module, skipped = page.read_text(encoding="utf-8"), types.ModuleType("page"), None
     monkeypatch.setitem(sys.modules, "page", module)  # Dataclasses look their module up.

@@ -9,17 +9,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._numerics.arrays import promote
-from jaxobj._numerics.derivatives import derivative
 from jaxobj._numerics.reduction import as_weights, weighted_sum
-from jaxobj.distributions.base import Distribution
-from jaxobj.distributions.classes import Classes
-from jaxobj.distributions.empirical import Empirical
-from jaxobj.distributions.multivariate_normal import MultivariateNormal
+from jaxobj.fit.fisher import local_divergence
 from jaxobj.fit.problem import Problem
-from jaxobj.fit.trees import merged, trainable
-from jaxobj.information import closed_form, kl_divergence
-from jaxobj.objectives.likelihood import LikelihoodObjective, LogLikelihood
+from jaxobj.objectives.likelihood import LikelihoodObjective
 
 Product = Callable[[Array], Array]
 Rows = tuple[tuple[Any, ...], Array | None]
@@ -28,32 +21,8 @@ _PIECE_ENTRIES = 2**18  # observations × directions in one piece of rows: about
 _BLOCK_ENTRIES = 2**23  # the same, for one block of directions over rows that cannot be split
 
 
-def has_fisher(problem: Problem) -> bool:
-    """Whether the objective shows its model, and the model's family has a closed-form KL."""
-    objective = problem.objective
-    if not isinstance(objective, LikelihoodObjective) or not isinstance(
-        objective.loglik, LogLikelihood
-    ):
-        return False
-    loglik = objective.loglik
-
-    def self_divergence(x: Array) -> Array | None:
-        q = loglik._distribution(problem.params(x), problem.data, {})
-        return (
-            closed_form("kl_divergence", q, q)
-            if isinstance(q, Distribution) and not isinstance(q, Empirical)
-            else None
-        )
-
-    return jax.eval_shape(self_divergence, problem.start) is not None
-
-
 class Curvature:
-    """The Hessian, or with `fisher` its expectation over the observations under the model.
-
-    The Fisher matrix is the Hessian of KL(q‖q′) at q′ = q, with q′ following the model's
-    Jacobian. So it is Gauss-Newton's matrix for least squares, and IRLS's for a GLM.
-    """
+    """The Hessian, or with `fisher` its expectation over the observations under the model."""
 
     def __init__(self, problem: Problem, fisher: bool) -> None:
         self.problem, self.fisher = problem, fisher
@@ -64,10 +33,8 @@ class Curvature:
         """The function that multiplies a vector by the curvature at `x`."""
         if not self.fisher:
             return _hessian_product(lambda step: self.problem.smooth(x + step), x)
-        of_data, of_prior = (
-            self._of_data(x, (self.problem.data, self.problem.weights)),
-            self._of_prior(x),
-        )
+        of_data = self._of_data(x, (self.problem.data, self.problem.weights))
+        of_prior = self._of_prior(x)
         return lambda v: of_data(v) + of_prior(v)
 
     def matrix(self, x: Array, rough: Array | bool = False) -> Array:
@@ -88,7 +55,7 @@ class Curvature:
             probe = jax.random.normal(jax.random.key(0), x.shape, x.dtype)
             probe /= jnp.where(scale > 0, scale, 1)
             error = jnp.abs(matrix @ probe - self._of_data(x, rows)(probe))
-            coupled = (error > self.problem.eps**0.5 * (jnp.abs(matrix) @ jnp.abs(probe))).any()
+            coupled = ~(error <= self.problem.eps**0.5 * (jnp.abs(matrix) @ jnp.abs(probe))).all()
             return lax.cond(
                 anywhere(lax.stop_gradient(coupled)), jax.checkpoint(whole), lambda: matrix
             )
@@ -96,7 +63,7 @@ class Curvature:
         if self.in_pieces:
             exact = anywhere(~jnp.asarray(rough))
             matrix = self._by_pieces(x, rows, jnp.where(exact, 1, 10))
-            matrix = lax.cond(exact, checked, lambda matrix: matrix, matrix)
+            matrix = lax.cond(exact, checked, jnp.nan_to_num, matrix)
         else:
             matrix = whole()
         return matrix + columns(self._of_prior(x), x, 1)
@@ -158,58 +125,13 @@ class Curvature:
     def _of_data(self, x: Array, rows: Rows) -> Product:
         data, shape = rows[0], self._observations(rows)
         weights = as_weights(rows[1], shape)
-        if not self.fisher:
-            return _hessian_product(
-                lambda step: -weighted_sum(self._log_probs(x + step, data), weights), x
-            )
-
-        def model(x: Array) -> Distribution:
-            assert self.likelihood is not None and isinstance(self.likelihood.loglik, LogLikelihood)
-            return self.likelihood.loglik._distribution(self.problem.params(x), data, {})
-
-        def floats(x: Array) -> tuple[Distribution, Distribution]:
-            q = model(x)
-            return trainable(q), q
-
-        # Transposing reverse mode gives the Jacobian of a model that has no forward mode.
-        outputs, pull, q = jax.vjp(floats, x, has_aux=True)
-        push = jax.linear_transpose(pull, outputs)
-
-        if isinstance(q, Classes | MultivariateNormal):
-
-            def divergence(change: Distribution) -> Array:
-                return kl_divergence(q, merged(jax.tree.map(jnp.add, outputs, change), q))
-        else:
-            divergence = _elementwise_divergence(q)
+        divergence = local_divergence(self.problem, x, data) if self.fisher else None
 
         def total(step: Array) -> Array:
-            return weighted_sum(jnp.broadcast_to(divergence(push((step,))[0]), shape), weights)
+            each = -self._log_probs(x + step, data) if divergence is None else divergence(step)
+            return weighted_sum(jnp.broadcast_to(each, shape), weights)
 
         return _hessian_product(total, x)
-
-
-def _elementwise_divergence(q: Distribution) -> Callable[[Distribution], Array]:
-    """KL(q‖q + change) to second order, for a family whose parameters are scalars.
-
-    Its coefficients are found once, and then cost one product for each direction tried.
-    """
-    leaves, structure = jax.tree.flatten(trainable(q))
-    leaves = [jnp.broadcast_to(leaf, q.batch_shape) for leaf in promote(leaves)]
-    slopes = jax.grad(lambda moved: kl_divergence(q, merged(structure.unflatten(moved), q)).sum())
-    fisher = [
-        derivative(lambda leaf, i=i: slopes([*leaves[:i], leaf, *leaves[i + 1 :]]))(leaves[i])
-        for i in range(len(leaves))
-    ]
-    # XLA would recompute a chain of cheap operations for each direction, but stores a quotient.
-    one = lax.optimization_barrier(jnp.ones((), leaves[0].dtype))
-    fisher = jax.tree.map(lambda coefficient: coefficient / one, fisher)
-
-    def divergence(change: Distribution) -> Array:
-        steps = [jnp.broadcast_to(step, q.batch_shape) for step in promote(jax.tree.leaves(change))]
-        pairs = ((i, j) for i in range(len(steps)) for j in range(len(steps)))
-        return jnp.asarray(sum(0.5 * fisher[i][j] * steps[i] * steps[j] for i, j in pairs))
-
-    return divergence
 
 
 def _hessian_product(function: Callable[[Array], Array], like: Array) -> Product:
@@ -248,5 +170,5 @@ def anywhere(flag: Array) -> Array:
 
 
 @anywhere.def_vmap
-def anywhere_vmap(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
+def _anywhere_vmap(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
     return anywhere(flag.any()), False

@@ -47,7 +47,7 @@ class FirstOrder:
         """Takes about as many steps as a check costs."""
         steps = jnp.minimum(budget, min(10 + point.x.size // 4, 100))
         point, state = lax.fori_loop(
-            0, steps, lambda _, x: self._step(*x, quadratic.diagonal), (point, state)
+            0, steps, lambda _, x: self._step(x[0], x[1], quadratic.diagonal), (point, state)
         )
         return Advance(point, state, steps, jnp.array(False), jnp.array(False))
 

@@ -25,7 +25,7 @@ def differentiable(
             return jax.grad(problem.smooth)(x)
         # A coordinate at its kink stays there under a small change, and drops out of the others'
         # equations, which keeps the system symmetric.
-        rate, loc = problem.kink
+        rate, loc = problem.kink.rate, problem.kink.center
         free = problem.off_kinks(x)
         gradient = jax.grad(problem.smooth)(jnp.where(free, x, loc))
         return jnp.where(free, gradient + rate * jnp.sign(x - loc), x - loc)

@@ -73,7 +73,8 @@ class Newton:
             jnp.abs(last.point.x - point.x) * model.diagonal <= 0.01 * model.reach(point.x)
         ).all()
         settled = last.negligible & near & (residual > self.tol) & (last.steps > 1)
-        return Advance(*choose(retreat, back, onward), last.steps + retreat, last.easing, settled)
+        point, damping = choose(retreat, back, onward)
+        return Advance(point, damping, last.steps + retreat, last.easing, settled)
 
     def regrets(self, damping: Damping, model: Quadratic) -> Array:
         """Whether the last steps are to be taken again, shorter.
@@ -100,7 +101,8 @@ class Newton:
 
         # Nielsen's rule: the better the model predicted, the less damping it needs.
         exact = good & (jnp.abs(gain - 1) < 0.05)
-        relief = jnp.maximum(1 - (2 * gain - 1) ** 3, jnp.clip(2 * jnp.abs(gain - 1), 1e-3, 1 / 3))
+        least_relief = jnp.clip(2 * jnp.abs(gain - 1), 1e-3, 0.1) if wanted > 1 else 0.1
+        relief = jnp.maximum(1 - (2 * gain - 1) ** 3, jnp.where(exact, least_relief, 1 / 3))
         least = jnp.maximum(floor * jnp.where(diagonal > 0, diagonal / scale, 1).min(), 1e-30)
         stationary = residual <= self.tol
         easing = (exact | (stationary & (step == 0).all())) & (amount > least)
@@ -170,7 +172,7 @@ def newton_point(
         moved = x - model.solve(slope + model.product(pinned), shift, free, accuracy)
         crossed = free & (kink.rate != 0) & (side * kinks.offset(moved, kink) < 0)
         free &= ~crossed
-        return jnp.where(free, moved, kink.loc), free, crossed.any(), rounds + 1
+        return jnp.where(free, moved, kink.center), free, crossed.any(), rounds + 1
 
     state = x, free, jnp.array(True), jnp.array(0)
     return lax.while_loop(lambda state: state[2] & (state[3] < 10), solve, state)[0]

@@ -221,6 +221,9 @@ def _probe(
     trials = jnp.stack([x + loose, x - 0.99 * loose, x + beyond])
     values = lax.map(lambda y: problem.smooth(y) + problem.kink_change(x, y), trials)
     outward, inward, onward = values - point.value
-    plateau = inward > 30 * jnp.maximum(outward, resolution)
+    # Far down an unbounded valley, the terms that cancel along its floor round to any outward rise.
+    terms, loose_terms = ((model.diagonal * v * v).sum() for v in (x, loose))
+    rounded = (loose_terms > 0.5 * terms) & (outward < 16 * problem.eps * terms)
+    plateau = inward > 30 * jnp.maximum(jnp.where(rounded, 0, outward), resolution)
     blind = free.any() & ~(free & (model.diagonal > 0)).any()
     return plateau | blind, onward < -10 * resolution

@@ -8,7 +8,8 @@ from jax import Array, lax
 
 from jaxobj._numerics.arrays import PyTree, is_float
 from jaxobj._numerics.stirling import HALF_LOG_2PI
-from jaxobj.fit.curvature import Curvature, has_fisher
+from jaxobj.fit.curvature import Curvature
+from jaxobj.fit.fisher import has_fisher
 from jaxobj.fit.problem import Problem
 from jaxobj.fit.quadratic import Dense
 from jaxobj.fit.verdict import curves_down
@@ -61,15 +62,16 @@ def _fault(
     problem: Problem, fisher: bool, x: Array, matrix: Array, root: Array, unit_root: Array
 ) -> Array:
     point = lax.stop_gradient(problem.point(x))
-    # Rounding the matrix changes the variances by about eps times this trace.
-    regular = problem.eps * jnp.square(unit_root).sum() < 3e-3
+    # Rounding the matrix changes the variances by about this fraction.
+    blur = problem.eps * jnp.square(unit_root).sum()
+    regular = blur < 3e-3
     if fisher:
         regular &= ~curves_down(problem, point, Dense(matrix), regular, jnp.zeros((), x.dtype))
 
     # The Newton step must be a small part of a standard deviation, or be lost in the rounding of x.
     whitened = root @ point.gradient
     step, deviations = -whitened @ root, jnp.linalg.norm(whitened)
-    rounding = (jnp.abs(step) <= problem.eps**0.6 * jnp.abs(x)).all()
+    rounding = (jnp.abs(step) <= (problem.eps**0.6 + blur) * jnp.abs(x)).all()
     # With separable data the step is short only because the variance is huge. Beyond a true
     # minimum, a tenth of a standard deviation along the step, the objective rises.
     direction = step / deviations
@@ -115,7 +117,7 @@ def require_posterior(objective: Any, params: PyTree) -> None:
     if size > MOST_PARAMETERS:
         raise ValueError(
             f"params has {size:,} entries, but the covariance is a full matrix and the limit is "
-            f"{MOST_PARAMETERS:,}. Approximate a part, such as the last layer, and close over the rest."
+            f"{MOST_PARAMETERS:,}. Take a part, such as the last layer, and close over the rest."
         )
 
 

@@ -23,7 +23,11 @@ class Kink(NamedTuple):
     """The term Σ rate·|w − loc| that a function adds to the objective for one leaf."""
 
     rate: Array
-    loc: Array | None
+    loc: Array | None  # None is known to be 0
+
+    @property
+    def center(self) -> Array | float:
+        return 0.0 if self.loc is None else self.loc
 
 
 Kinks = list[Kink | None]

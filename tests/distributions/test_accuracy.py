@@ -10,7 +10,7 @@ from benchmarks.accuracy.measure import TOLERANCES, errors, truth
 COUNT = 40
 
 
-@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
 def test_values_and_gradients_keep_their_digits(case, dtype):
     true = truth(case, COUNT, dtype)

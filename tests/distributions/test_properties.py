@@ -243,6 +243,7 @@ def flatten(values):
 
 
 @families()
+@pytest.mark.slow
 def test_two_derivatives_in_both_modes_match_differences_and_the_fisher_matrix(family, x64):
     size, names = len(family.p), list(family.p)
     x = 0.75 if family.kind is Bernoulli else family.x[0]

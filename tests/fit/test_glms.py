@@ -46,6 +46,7 @@ GLMS = {
 
 
 @pytest.mark.parametrize("name", GLMS)
+@pytest.mark.slow
 def test_weighted_glm_matches_statsmodels(name):
     family, reference, x, y = GLMS[name]
     weights = np.random.default_rng(0).integers(1, 5, len(y))
@@ -85,6 +86,7 @@ def test_multinomial_matches_statsmodels(redundant):
     np.testing.assert_allclose(w[:, 1:] - w[:, :1] if redundant else w, want, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_dispersion_is_fitted_beside_the_coefficients():
     def model(params, x):
         return jaxobj.NegativeBinomial(log_mean=x @ params[0], concentration=jnp.exp(-params[1]))

@@ -11,10 +11,16 @@ pytestmark = [
     pytest.mark.usefixtures("x64"),
 ]
 
+HARDEST = {"BoxBOD", "Filip", "Lanczos1", "MGH10", "MGH17"}
+
 
 def each(kind, keep=lambda name: True):
     problems = [x for x in nist.problems(kind) if keep(x["name"])] or [{"name": "absent"}]
-    return pytest.mark.parametrize("problem", problems, ids=lambda problem: problem["name"])
+    marked = [
+        pytest.param(x, id=x["name"], marks=() if x["name"] in HARDEST else pytest.mark.slow)
+        for x in problems
+    ]
+    return pytest.mark.parametrize("problem", marked)
 
 
 def solve(problem):
@@ -43,8 +49,8 @@ def test_standard_errors_match_to_four_digits(problem):
 
 
 @each("linear", lambda name: name != "Filip")
-def test_linear_fits_are_about_as_accurate_as_an_orthogonal_factorisation(problem):
-    # Wampler5's residuals are so large that LAPACK's least squares keeps only six digits too.
+def test_linear_fits_converge_to_their_certified_values(problem):
+    # Wampler5's residuals are so large that rounding its gradient costs ten digits.
     for found, digits in solve(problem):
         assert found.converged, found.message
         assert digits >= (5 if problem["name"] == "Wampler5" else 7)

@@ -39,7 +39,9 @@ def assert_same_sparse(found, want):
     np.testing.assert_allclose(found.params, want, atol=1e-7)
 
 
-@pytest.mark.parametrize(("rows", "features"), [(100, 12), (40, 200), (30, 100_000)])
+@pytest.mark.parametrize(
+    ("rows", "features"), [(100, 12), (40, 200), pytest.param(30, 100_000, marks=pytest.mark.slow)]
+)
 def test_elastic_net_and_lasso_have_scikit_learns_zeros(rows, features):
     x, y = regression(rows, features)
     rate = 0.1 * np.abs(y @ x).max()
@@ -84,6 +86,7 @@ def test_a_path_is_one_vmap_with_a_verdict_for_each():
 
 
 @pytest.mark.parametrize("features", [8, 1100], ids=["dense", "matrix-free"])
+@pytest.mark.slow
 def test_the_gradient_through_a_ridge_fit_is_the_closed_forms(features):
     x, y = regression(30, features)
     probe = np.cos(np.arange(features))
@@ -154,6 +157,7 @@ def test_padding_under_a_zero_weight_is_left_out():
     np.testing.assert_allclose(found.params, ridge(x[kept], y[kept], 0.0), rtol=1e-10)
 
 
+@pytest.mark.slow
 def test_memory_grows_no_faster_than_the_rows():
     def temporary(rows):
         data = jax.ShapeDtypeStruct((rows, 50), float), jax.ShapeDtypeStruct((rows,), float)
@@ -189,3 +193,11 @@ def test_progress_shows_the_residual(capsys):
 def test_mistakes_are_named(arguments, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         fit.minimize(*arguments, **options)
+
+
+def test_many_sorted_rows_are_solved_though_the_first_matrix_sees_only_some():
+    x, y = regression(30_000, 40)
+    x[:, 0] *= np.arange(30_000) > 29_000
+    found = fit.minimize(jaxobj.mle_objective(GAUSSIAN), np.zeros(40), x, y)
+    assert found.converged
+    np.testing.assert_allclose(found.params, ridge(x, y, 0.0), atol=1e-11)

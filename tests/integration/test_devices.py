@@ -42,6 +42,7 @@ def finish(*processes):
     return [out for out, _ in outputs]
 
 
+@pytest.mark.slow
 def test_the_sharded_cases_pass_on_four_devices():
     (output,) = finish(start("pytest", "-q", "--tb=short", HERE / "sharded_cases.py", devices=4))
     assert " passed" in output

@@ -44,6 +44,7 @@ def separate_means(log_scales):
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.slow
 def test_a_scale_for_each_feature_under_vmap():
     y = np.array([[3.0, 0.5, -10.0], [0.1, 2.0, 40.0]])
     found = jax.vmap(
@@ -56,6 +57,7 @@ def test_a_scale_for_each_feature_under_vmap():
 
 
 @pytest.mark.usefixtures("x64")
+@pytest.mark.slow
 def test_the_gradient_includes_how_the_curvature_moves_with_the_fit():
     def by_hand(log_scale):  # 18 successes in 20 trials
         precision = np.exp(-2 * log_scale)
