@@ -17,7 +17,6 @@ validation:
   omitted_files: warn
 markdown_extensions:
   - pymdownx.superfences
-  - pycon
   - tables
 plugins:
   - search

@@ -22,9 +22,10 @@ def self_information(p: Any, x: ArrayLike, *, base: ArrayLike = None) -> Array:
 
     `p` is any object with a `log_prob`.
 
-    >>> from jaxobj import Bernoulli
-    >>> print(f"{self_information(Bernoulli(probs=0.25), 1, base=2):.1f}")
-    2.0
+    Examples:
+        >>> from jaxobj import Bernoulli
+        >>> print(f"{self_information(Bernoulli(probs=0.25), 1, base=2):.1f}")
+        2.0
     """
     require_distribution(p, "the distribution")
     if not isinstance(p, Distribution):
@@ -37,9 +38,10 @@ def self_information(p: Any, x: ArrayLike, *, base: ArrayLike = None) -> Array:
 def entropy(p: Distribution, *, base: ArrayLike = None) -> Array:
     """H(P) = E_P[−log P]. For a density it is the differential entropy.
 
-    >>> from jaxobj import Categorical
-    >>> print(f"{entropy(Categorical(probs=[0.5, 0.25, 0.25]), base=2):.1f}")
-    1.5
+    Examples:
+        >>> from jaxobj import Categorical
+        >>> print(f"{entropy(Categorical(probs=[0.5, 0.25, 0.25]), base=2):.1f}")
+        1.5
     """
     require_distribution(p, "p")
     value = _entropy(p) if isinstance(p, Distribution) else None
@@ -56,9 +58,10 @@ def cross_entropy(p: Distribution, q: Any, *, base: ArrayLike = None) -> Array:
 
     With an `Empirical` target, `q` is any object with a `log_prob`.
 
-    >>> from jaxobj import Normal
-    >>> print(f"{cross_entropy(Normal(0.0, 1.0), Normal(1.0, 2.0)):.4f}")
-    1.8621
+    Examples:
+        >>> from jaxobj import Normal
+        >>> print(f"{cross_entropy(Normal(0.0, 1.0), Normal(1.0, 2.0)):.4f}")
+        1.8621
     """
     return _in_base(_between("cross_entropy", p, q), base)
 
@@ -68,9 +71,10 @@ def kl_divergence(p: Distribution, q: Distribution, *, base: ArrayLike = None) -
 
     An `Empirical` `p` needs whole-number samples and a discrete, unbatched `q`.
 
-    >>> from jaxobj import Normal
-    >>> print(f"{kl_divergence(Normal(0.0, 1.001), Normal(0.0, 1.0)):.3e}")
-    9.998e-07
+    Examples:
+        >>> from jaxobj import Normal
+        >>> print(f"{kl_divergence(Normal(0.0, 1.001), Normal(0.0, 1.0)):.3e}")
+        9.998e-07
     """
     return _in_base(_between("kl_divergence", p, q), base)
 

@@ -22,8 +22,9 @@ def weighted_mean(
             gradient. Give each piece of a split batch the whole batch's count, and the pieces
             add up.
 
-    >>> print(weighted_mean([1.0, 3.0, float("nan")], sample_weight=[1, 3, 0]))
-    2.5
+    Examples:
+        >>> print(weighted_mean([1.0, 3.0, float("nan")], sample_weight=[1, 3, 0]))
+        2.5
     """
     values = as_float(values, "values")
     return _mean(values, as_weights(sample_weight, values.shape), as_count(count))

@@ -38,8 +38,9 @@ class Bernoulli(Trials):
         logits: The log-odds of a 1.
         probs: The probability of a 1, in place of `logits`.
 
-    >>> print(f"{Bernoulli(logits=30.0).log_prob(1):.3e}")
-    -9.358e-14
+    Examples:
+        >>> print(f"{Bernoulli(logits=30.0).log_prob(1):.3e}")
+        -9.358e-14
     """
 
     def _log_prob(self, x: Array) -> Array:

@@ -28,8 +28,9 @@ class Binomial(Trials):
         logits: The log-odds of a success.
         probs: The probability of a success, in place of `logits`.
 
-    >>> print(f"{Binomial(100_000_000, probs=1e-8).log_prob(2):.4f}")
-    -1.6931
+    Examples:
+        >>> print(f"{Binomial(100_000_000, probs=1e-8).log_prob(2):.4f}")
+        -1.6931
     """
 
     def __init__(

@@ -26,8 +26,9 @@ class Categorical(Classes):
         probs: Probabilities in place of `logits`. They are normalised by their sum.
         where: True for the possible classes.
 
-    >>> print(f"{Categorical(logits=[20.0, 0.0, -1.0]).log_prob(0):.3e}")
-    -2.819e-09
+    Examples:
+        >>> print(f"{Categorical(logits=[20.0, 0.0, -1.0]).log_prob(0):.3e}")
+        -2.819e-09
     """
 
     def __init__(

@@ -27,9 +27,10 @@ class Empirical(Distribution):
         samples: The samples, on the first axis.
         sample_weight: A frequency or a boolean for each sample.
 
-    >>> from jaxobj import entropy
-    >>> print(f"{entropy(Empirical([3, 3, 5, 8]), base=2):.2f}")
-    1.50
+    Examples:
+        >>> from jaxobj import entropy
+        >>> print(f"{entropy(Empirical([3, 3, 5, 8]), base=2):.2f}")
+        1.50
     """
 
     _discrete = True

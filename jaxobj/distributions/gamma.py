@@ -34,8 +34,9 @@ class Gamma(Distribution):
         concentration: The shape.
         rate: The inverse of the scale.
 
-    >>> print(f"{Gamma(1e7, 1.0).log_prob(10_002_000.0):.4f}")
-    -9.1782
+    Examples:
+        >>> print(f"{Gamma(1e7, 1.0).log_prob(10_002_000.0):.4f}")
+        -9.1782
     """
 
     def __init__(self, concentration: ArrayLike, rate: ArrayLike) -> None:

@@ -21,8 +21,9 @@ class Laplace(LocationScale):
         scale: The mean absolute deviation.
         log_scale: Its logarithm, in place of `scale`.
 
-    >>> print(f"{Laplace(0.0, 2.0).log_prob(1.0):.4f}")
-    -1.8863
+    Examples:
+        >>> print(f"{Laplace(0.0, 2.0).log_prob(1.0):.4f}")
+        -1.8863
     """
 
     def _log_prob(self, x: Array) -> Array:

@@ -32,9 +32,10 @@ class LinearCategorical(Classes):
         soft_cap: A number c, which maps each logit z to c·tanh(z/c).
         where: True for the possible classes.
 
-    >>> q = LinearCategorical(hidden=[[1.0, 2.0]], kernel=[[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]])
-    >>> print(f"{q.log_prob([1])[0]:.4f}")
-    -0.4076
+    Examples:
+        >>> q = LinearCategorical(hidden=[[1.0, 2.0]], kernel=[[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]])
+        >>> print(f"{q.log_prob([1])[0]:.4f}")
+        -0.4076
     """
 
     def __init__(

@@ -28,9 +28,10 @@ class MultivariateNormal(Distribution):
         covariance: The covariance, of shape (..., d, d).
         scale_tril: Its lower Cholesky factor, in place of `covariance`.
 
-    >>> q = MultivariateNormal([0.0, 0.0], covariance=[[2.0, 1.0], [1.0, 2.0]])
-    >>> print(f"{q.log_prob([1.0, -1.0]):.4f}")
-    -3.3872
+    Examples:
+        >>> q = MultivariateNormal([0.0, 0.0], covariance=[[2.0, 1.0], [1.0, 2.0]])
+        >>> print(f"{q.log_prob([1.0, -1.0]):.4f}")
+        -3.3872
     """
 
     def __init__(

@@ -27,8 +27,9 @@ class NegativeBinomial(Distribution):
         log_mean: Its logarithm, in place of `mean`.
         concentration: The inverse of the dispersion. The limit is `Poisson`.
 
-    >>> print(f"{NegativeBinomial(mean=5.0, concentration=1e8).log_prob(3):.4f}")
-    -1.9634
+    Examples:
+        >>> print(f"{NegativeBinomial(mean=5.0, concentration=1e8).log_prob(3):.4f}")
+        -1.9634
     """
 
     _discrete = True

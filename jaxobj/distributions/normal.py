@@ -19,8 +19,9 @@ class Normal(LocationScale):
         scale: The standard deviation.
         log_scale: Its logarithm, in place of `scale`: the form to learn.
 
-    >>> print(f"{Normal(0.0, 2.0).log_prob(1.0):.4f}")
-    -1.7371
+    Examples:
+        >>> print(f"{Normal(0.0, 2.0).log_prob(1.0):.4f}")
+        -1.7371
     """
 
     def _log_prob(self, x: Array) -> Array:

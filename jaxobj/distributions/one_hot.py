@@ -29,10 +29,11 @@ class OneHot(Classes):
         smoothing: The share of the mass that is spread evenly over the classes in `where`.
         where: True for the possible classes.
 
-    >>> from jaxobj import cross_entropy
-    >>> target = OneHot(0, 3, smoothing=0.1)
-    >>> print(f"{cross_entropy(target, Categorical(logits=[2.0, 0.0, -1.0])):.4f}")
-    0.3365
+    Examples:
+        >>> from jaxobj import cross_entropy
+        >>> target = OneHot(0, 3, smoothing=0.1)
+        >>> print(f"{cross_entropy(target, Categorical(logits=[2.0, 0.0, -1.0])):.4f}")
+        0.3365
     """
 
     _static = ("_num_classes",)

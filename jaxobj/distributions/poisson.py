@@ -27,8 +27,9 @@ class Poisson(Distribution):
         rate: The mean; it may be 0.
         log_rate: Its logarithm, in place of `rate`: a Poisson regression's linear predictor.
 
-    >>> print(f"{Poisson(rate=10_002_000.0).log_prob(10_000_000):.4f}")
-    -9.1780
+    Examples:
+        >>> print(f"{Poisson(rate=10_002_000.0).log_prob(10_000_000):.4f}")
+        -9.1780
     """
 
     _discrete = True

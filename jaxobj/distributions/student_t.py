@@ -21,8 +21,9 @@ class StudentT(LocationScale):
         scale: The width.
         log_scale: Its logarithm, in place of `scale`.
 
-    >>> print(f"{StudentT(3.0, 0.0, 1.0).log_prob(1e20):.2f}")
-    -183.01
+    Examples:
+        >>> print(f"{StudentT(3.0, 0.0, 1.0).log_prob(1e20):.2f}")
+        -183.01
     """
 
     def __init__(

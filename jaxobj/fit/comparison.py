@@ -47,15 +47,16 @@ def compare_weight_decay(
         recipe: `recipe(rate, mask)` returns an optax optimiser that decays the leaves in `mask`.
         steps: The number of full-batch steps.
 
-    >>> from jaxobj import Normal, gaussian_prior
-    >>> def coupled(rate, mask):
-    ...     return optax.chain(optax.add_decayed_weights(rate, mask), optax.sgd(0.5))
-    >>> result = compare_weight_decay(
-    ...     lambda mean, y: Normal(mean, 1.0).log_prob(y),
-    ...     gaussian_prior(scale=1.0), 0.0, [1.0, 2.0, 3.0], recipe=coupled, steps=50,
-    ... )
-    >>> print(f"{result.params:.3f}", bool(result.distances[-1] < 1e-6))
-    1.500 True
+    Examples:
+        >>> from jaxobj import Normal, gaussian_prior
+        >>> def coupled(rate, mask):
+        ...     return optax.chain(optax.add_decayed_weights(rate, mask), optax.sgd(0.5))
+        >>> result = compare_weight_decay(
+        ...     lambda mean, y: Normal(mean, 1.0).log_prob(y),
+        ...     gaussian_prior(scale=1.0), 0.0, [1.0, 2.0, 3.0], recipe=coupled, steps=50,
+        ... )
+        >>> print(f"{result.params:.3f}", bool(result.distances[-1] < 1e-6))
+        1.500 True
     """
     steps, data, likelihood = whole_number(steps, "steps", 0), as_data(data), mle_objective(loglik)
     rows = shape_of_log_probs(likelihood, params, data).shape[0]

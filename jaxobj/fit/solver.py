@@ -81,9 +81,10 @@ def minimize(
         tol: The bound on `residual`; by default 2e-12 in float64 and 6e-6 in float32.
         progress: Whether to show a progress bar.
 
-    >>> result = minimize(lambda w: jnp.cosh(w - 3.0), 0.0)
-    >>> print(f"{result.params:.4f}", result.message)
-    3.0000 Converged.
+    Examples:
+        >>> result = minimize(lambda w: jnp.cosh(w - 3.0), 0.0)
+        >>> print(f"{result.params:.4f}", result.message)
+        3.0000 Converged.
     """
     if optimizer is not None:
         require_optimizer(optimizer)

@@ -64,9 +64,10 @@ def train(
         shuffle_key: The key for shuffling; by default `jax.random.key(0)`.
         progress: Whether to show a progress bar.
 
-    >>> result = train(lambda w: (w - 3.0) ** 2, 0.0, optimizer=optax.sgd(0.1), steps=100)
-    >>> print(f"{result.params:.3f}")
-    3.000
+    Examples:
+        >>> result = train(lambda w: (w - 3.0) ** 2, 0.0, optimizer=optax.sgd(0.1), steps=100)
+        >>> print(f"{result.params:.3f}")
+        3.000
     """
     require_optimizer(optimizer)
     steps = whole_number(steps, "steps", 0)

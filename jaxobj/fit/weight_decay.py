@@ -40,10 +40,11 @@ def with_prior(
         prior: The prior.
         num_data: The total weight of the whole data set: its rows, or its unmasked tokens.
 
-    >>> optimizer = with_prior(optax.sgd(1.0), gaussian_prior(scale=0.5), num_data=100)
-    >>> w = jnp.array(1.0)
-    >>> print(f"{optimizer.update(0 * w, optimizer.init(w), w)[0]:.2f}")
-    -0.04
+    Examples:
+        >>> optimizer = with_prior(optax.sgd(1.0), gaussian_prior(scale=0.5), num_data=100)
+        >>> w = jnp.array(1.0)
+        >>> print(f"{optimizer.update(0 * w, optimizer.init(w), w)[0]:.2f}")
+        -0.04
     """
     require_optimizer(optimizer)
     density, share = as_prior(prior), 1 / POSITIVE.or_nan(as_num_data(num_data))
@@ -93,8 +94,9 @@ def to_l2_coefficient(prior: Prior, num_data: ArrayLike) -> Array:
     Add it before the optimiser: `optax.chain(optax.add_decayed_weights(λ, prior.mask), adam)`.
     It is not `optax.adamw`'s `weight_decay`. Only a zero-mean Gaussian of one scale has a λ.
 
-    >>> print(f"{to_l2_coefficient(gaussian_prior(scale=0.5), num_data=100):.2f}")
-    0.04
+    Examples:
+        >>> print(f"{to_l2_coefficient(gaussian_prior(scale=0.5), num_data=100):.2f}")
+        0.04
     """
     if not isinstance(prior, GaussianPrior):
         raise TypeError(
@@ -116,8 +118,9 @@ def to_l2_coefficient(prior: Prior, num_data: ArrayLike) -> Array:
 def from_l2_coefficient(value: ArrayLike, num_data: ArrayLike, *, select: Select = None) -> Prior:
     """The Gaussian prior that the weight decay `value`, beside a mean NLL, stands for.
 
-    >>> print(f"{from_l2_coefficient(0.04, num_data=100).precision:.1f}")
-    4.0
+    Examples:
+        >>> print(f"{from_l2_coefficient(0.04, num_data=100).precision:.1f}")
+        4.0
     """
     rate = NON_NEGATIVE.parameter(value, "The L2 coefficient")
     return gaussian_prior(precision=rate * _valid(as_num_data(num_data)), select=select)

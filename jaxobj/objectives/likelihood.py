@@ -27,12 +27,13 @@ def map_objective(
         prior: `prior(params)` returns log p(params).
         has_aux: Whether `loglik` returns `(log_probs, aux)`.
 
-    >>> from jaxobj import Normal, gaussian_prior
-    >>> objective = map_objective(
-    ...     lambda mean, y: Normal(mean, 1.0).log_prob(y), gaussian_prior(scale=1.0)
-    ... )
-    >>> print(f"{objective(1.0, [1.0, 3.0]):.4f}")
-    5.2568
+    Examples:
+        >>> from jaxobj import Normal, gaussian_prior
+        >>> objective = map_objective(
+        ...     lambda mean, y: Normal(mean, 1.0).log_prob(y), gaussian_prior(scale=1.0)
+        ... )
+        >>> print(f"{objective(1.0, [1.0, 3.0]):.4f}")
+        5.2568
     """
     if prior is None:
         raise TypeError("prior is None. For no prior use mle_objective(loglik).")
@@ -42,10 +43,11 @@ def map_objective(
 def mle_objective(loglik: Callable[..., Any], *, has_aux: bool = False) -> "LikelihoodObjective":
     """The negative log-likelihood, −Σ sample_weight·loglik: `map_objective` with a flat prior.
 
-    >>> from jaxobj import Bernoulli
-    >>> objective = mle_objective(lambda z, y: Bernoulli(logits=z).log_prob(y))
-    >>> print(f"{objective(0.0, [0, 1, 1]):.4f}")
-    2.0794
+    Examples:
+        >>> from jaxobj import Bernoulli
+        >>> objective = mle_objective(lambda z, y: Bernoulli(logits=z).log_prob(y))
+        >>> print(f"{objective(0.0, [0, 1, 1]):.4f}")
+        2.0794
     """
     return LikelihoodObjective(loglik, None, has_aux)
 
@@ -55,10 +57,11 @@ def log_likelihood(model: Callable[..., Any]) -> "LogLikelihood":
 
     Solvers can then see the distribution, and so use the Fisher matrix.
 
-    >>> from jaxobj import Poisson
-    >>> loglik = log_likelihood(lambda w, x: Poisson(log_rate=w * x))
-    >>> print(f"{loglik(0.5, 2.0, 3):.4f}")
-    -1.5100
+    Examples:
+        >>> from jaxobj import Poisson
+        >>> loglik = log_likelihood(lambda w, x: Poisson(log_rate=w * x))
+        >>> print(f"{loglik(0.5, 2.0, 3):.4f}")
+        -1.5100
     """
     return LogLikelihood(model)
 

@@ -18,11 +18,12 @@ def nll(q: Any, x: ArrayLike, *, sample_weight: ArrayLike = None, count: ArrayLi
 
     `q` is any object with a `log_prob`.
 
-    >>> from jaxobj import Categorical
-    >>> q = Categorical(logits=[[2.0, 0.0], [0.0, 1.0]])
-    >>> labels = jnp.array([0, -100])
-    >>> print(f"{nll(q, labels, sample_weight=labels >= 0):.4f}")
-    0.1269
+    Examples:
+        >>> from jaxobj import Categorical
+        >>> q = Categorical(logits=[[2.0, 0.0], [0.0, 1.0]])
+        >>> labels = jnp.array([0, -100])
+        >>> print(f"{nll(q, labels, sample_weight=labels >= 0):.4f}")
+        0.1269
     """
     if sample_weight is not None:
         x = _replace_padding(q, as_array(x, "x"), as_array(sample_weight, "sample_weight"))
@@ -41,8 +42,9 @@ def mse(
     Rows lie on the first axis, and each row's squared errors are summed, not averaged. A target
     that is not finite has zero gradient, so a zero weight removes its row.
 
-    >>> print(mse([[1.0, 2.0], [0.0, 0.0]], [[0.0, 0.0], [0.0, 1.0]]))
-    3.0
+    Examples:
+        >>> print(mse([[1.0, 2.0], [0.0, 0.0]], [[0.0, 0.0], [0.0, 1.0]]))
+        3.0
     """
     prediction, target = promote((as_float(prediction, "prediction"), as_float(target, "target")))
     if prediction.shape != target.shape:

@@ -28,12 +28,13 @@ def minibatch(objective: LikelihoodObjective, num_data: ArrayLike) -> "Minibatch
         objective: From `mle_objective` or `map_objective`.
         num_data: The total weight of the whole data set: its rows, or its unmasked tokens.
 
-    >>> from jaxobj import Normal, gaussian_prior, map_objective
-    >>> objective = map_objective(
-    ...     lambda mean, y: Normal(mean, 1.0).log_prob(y), gaussian_prior(scale=1.0)
-    ... )
-    >>> print(f"{minibatch(objective, num_data=1000)(1.0, [1.0, 3.0]):.4f}")
-    1.9204
+    Examples:
+        >>> from jaxobj import Normal, gaussian_prior, map_objective
+        >>> objective = map_objective(
+        ...     lambda mean, y: Normal(mean, 1.0).log_prob(y), gaussian_prior(scale=1.0)
+        ... )
+        >>> print(f"{minibatch(objective, num_data=1000)(1.0, [1.0, 3.0]):.4f}")
+        1.9204
     """
     if not isinstance(objective, LikelihoodObjective):
         raise TypeError(

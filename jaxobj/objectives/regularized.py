@@ -30,10 +30,11 @@ def regularized_objective(
         alpha: The weight of the penalty.
         has_aux: Whether `loss` returns `(scalar, aux)`.
 
-    >>> from jaxobj import l2_penalty, mse
-    >>> ridge = regularized_objective(lambda w, x, y: mse(w * x, y), l2_penalty(), alpha=0.5)
-    >>> print(ridge(2.0, jnp.array([1.0, 2.0]), jnp.array([2.0, 3.0])))
-    1.5
+    Examples:
+        >>> from jaxobj import l2_penalty, mse
+        >>> ridge = regularized_objective(lambda w, x, y: mse(w * x, y), l2_penalty(), alpha=0.5)
+        >>> print(ridge(2.0, jnp.array([1.0, 2.0]), jnp.array([2.0, 3.0])))
+        1.5
     """
     if isinstance(penalty, Prior):
         raise TypeError(

@@ -41,10 +41,11 @@ def laplace_approximation(
         sample_weight: A frequency for each observation.
         curvature: "hessian", or "fisher" for a `log_likelihood` whose family has a closed-form KL.
 
-    >>> from jaxobj import Normal, mle_objective
-    >>> objective = mle_objective(lambda mean, y: Normal(mean, 1.0).log_prob(y))
-    >>> print(laplace_approximation(objective, 2.5, [1.0, 2.0, 3.0, 4.0]).std)
-    0.5
+    Examples:
+        >>> from jaxobj import Normal, mle_objective
+        >>> objective = mle_objective(lambda mean, y: Normal(mean, 1.0).log_prob(y))
+        >>> print(laplace_approximation(objective, 2.5, [1.0, 2.0, 3.0, 4.0]).std)
+        0.5
     """
     require_posterior(objective, params)
     weights = None if sample_weight is None else as_array(sample_weight, "sample_weight")

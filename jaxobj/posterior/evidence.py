@@ -56,12 +56,13 @@ def maximize_evidence(
         curvature: As for `laplace_approximation`.
         max_steps: The most refits.
 
-    >>> from jaxobj import Normal, gaussian_prior, map_objective
-    >>> def make_objective(log_scale):
-    ...     prior = gaussian_prior(scale=jnp.exp(log_scale))
-    ...     return map_objective(lambda mean, y: Normal(mean, 3.0).log_prob(y), prior)
-    >>> print(f"{jnp.exp(maximize_evidence(make_objective, 0.0, 0.0, [5.0]).hyper):.1f}")
-    4.0
+    Examples:
+        >>> from jaxobj import Normal, gaussian_prior, map_objective
+        >>> def make_objective(log_scale):
+        ...     prior = gaussian_prior(scale=jnp.exp(log_scale))
+        ...     return map_objective(lambda mean, y: Normal(mean, 3.0).log_prob(y), prior)
+        >>> print(f"{jnp.exp(maximize_evidence(make_objective, 0.0, 0.0, [5.0]).hyper):.1f}")
+        4.0
     """
     weights = None if sample_weight is None else as_array(sample_weight, "sample_weight")
     make, most = (

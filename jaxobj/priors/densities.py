@@ -32,9 +32,10 @@ def gaussian_prior(
         select: The leaves covered: a glob, a list of globs, a prefix tree of bools or a function
             that returns one. By default, every floating-point leaf.
 
-    >>> prior = gaussian_prior(scale=0.5, select="w")
-    >>> print(f"{prior({'w': jnp.array([1.0, 0.0]), 'b': 7.0}):.4f}")
-    -2.4516
+    Examples:
+        >>> prior = gaussian_prior(scale=0.5, select="w")
+        >>> print(f"{prior({'w': jnp.array([1.0, 0.0]), 'b': 7.0}):.4f}")
+        -2.4516
     """
     exactly_one("gaussian_prior", scale=scale, precision=precision)
     return GaussianPrior(scale, precision, loc, select)
@@ -48,8 +49,9 @@ def laplace_prior(
     `rate` is 1/scale, and entries with rate 0 have a flat prior. The other arguments are those
     of `gaussian_prior`.
 
-    >>> print(f"{laplace_prior(rate=2.0)(jnp.array([1.0, -0.5])):.1f}")
-    -3.0
+    Examples:
+        >>> print(f"{laplace_prior(rate=2.0)(jnp.array([1.0, -0.5])):.1f}")
+        -3.0
     """
     exactly_one("laplace_prior", scale=scale, rate=rate)
     return LaplacePrior(scale, rate, loc, select)
@@ -58,8 +60,9 @@ def laplace_prior(
 def elastic_net_prior(*, rate: PyTree, precision: PyTree, select: Select = None) -> Prior:
     """The normalised density ∝ exp(−rate·|w| − precision·w²/2) on each selected entry.
 
-    >>> print(f"{elastic_net_prior(rate=1.0, precision=1.0)(0.0):.4f}")
-    -0.2711
+    Examples:
+        >>> print(f"{elastic_net_prior(rate=1.0, precision=1.0)(0.0):.4f}")
+        -0.2711
     """
     if rate is None or precision is None:
         raise TypeError("elastic_net_prior needs both rate= and precision=. Either may be 0.")
@@ -69,9 +72,10 @@ def elastic_net_prior(*, rate: PyTree, precision: PyTree, select: Select = None)
 def prior_from(distribution: Any, *, select: Select = None) -> Prior:
     """Any object with a `log_prob`, independently on every selected entry.
 
-    >>> from jaxobj import StudentT
-    >>> print(f"{prior_from(StudentT(3.0, 0.0, 1.0))(jnp.zeros(2)):.4f}")
-    -2.0018
+    Examples:
+        >>> from jaxobj import StudentT
+        >>> print(f"{prior_from(StudentT(3.0, 0.0, 1.0))(jnp.zeros(2)):.4f}")
+        -2.0018
     """
     require_distribution(distribution, "distribution")
     return DistributionPrior(distribution, select)

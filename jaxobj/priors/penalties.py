@@ -11,8 +11,9 @@ from jaxobj.priors.terms import Kink, Kinks, Selective, add_up
 def l2_penalty(select: Select = None) -> "Penalty":
     """penalty(params) = ½‖w‖². With the ½, its weight α is both a precision and a decay rate.
 
-    >>> print(l2_penalty("w")({"w": jnp.array([3.0, 4.0]), "b": 1.0}))
-    12.5
+    Examples:
+        >>> print(l2_penalty("w")({"w": jnp.array([3.0, 4.0]), "b": 1.0}))
+        12.5
     """
     return L2Penalty(select)
 
@@ -20,8 +21,9 @@ def l2_penalty(select: Select = None) -> "Penalty":
 def l1_penalty(select: Select = None) -> "Penalty":
     """penalty(params) = ‖w‖₁. Its gradient at 0 is 0.
 
-    >>> print(l1_penalty()(jnp.array([3.0, -4.0])))
-    7.0
+    Examples:
+        >>> print(l1_penalty()(jnp.array([3.0, -4.0])))
+        7.0
     """
     return L1Penalty(select)
 
