@@ -132,10 +132,9 @@ def conclude(
     flat, falls = _probe(problem, point, model, found)
     saddle = curves_down(problem, point, model, stationary, tol)
     saddle |= falls & (status == Status.CONVERGED)
+    unresolved = status != Status.NOT_FINITE
     status = jnp.where(flat & (stationary | (status == Status.STALLED)), Status.FLAT, status)
     if isinstance(model, Dense):
-        unresolved = (status == Status.CONVERGED) | (status == Status.STALLED)
-        unresolved |= status == Status.OUT_OF_STEPS
         hidden = _hides_curvature(curvature, point, model)
         status = jnp.where(unresolved & hidden, Status.ILL_CONDITIONED, status)
     return jnp.where(saddle & stationary, Status.SADDLE, status)
@@ -224,6 +223,7 @@ def _probe(
     # Far down an unbounded valley, the terms that cancel along its floor round to any outward rise.
     terms, loose_terms = ((model.diagonal * v * v).sum() for v in (x, loose))
     rounded = (loose_terms > 0.5 * terms) & (outward < 16 * problem.eps * terms)
+    rounded &= inward < -2 * point.value
     plateau = inward > 30 * jnp.maximum(jnp.where(rounded, 0, outward), resolution)
     blind = free.any() & ~(free & (model.diagonal > 0)).any()
     return plateau | blind, onward < -10 * resolution
