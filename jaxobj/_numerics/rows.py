@@ -49,6 +49,15 @@ def map_rows(function: Callable[..., Result], *arguments: Any) -> Result:
     return lax.fori_loop(0, math.prod(counts), one_tile, results)
 
 
+def window(index: Array, size: int, length: int) -> tuple[Array, Array]:
+    """Where a tile starts, and which of its entries no earlier tile holds.
+
+    The last tile overlaps its neighbour, so that nothing is padded.
+    """
+    start = jnp.minimum(index * size, length - size)
+    return start, start + jnp.arange(size, dtype=start.dtype) >= index * size
+
+
 def class_index(values: Array) -> Array:
     """The index along the last axis, with the rank of `values`."""
     shape = (1,) * (values.ndim - 1) + values.shape[-1:]

@@ -17,6 +17,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxobj._numerics.arrays import working_dtype
+from jaxobj._numerics.rows import window
 
 Arrays = list[Array]
 Function = Callable[[Arrays, Arrays], Array]
@@ -102,9 +103,9 @@ def _rescale(gradient: Array, cotangent: Array, tile: int) -> Array:
     """Scales each token's gradient. In a loop, because XLA then works in place."""
 
     def step(index: Array, gradient: Array) -> Array:
-        start = jnp.minimum(index * tile, gradient.shape[1] - tile)
+        start, fresh = window(index, tile, gradient.shape[1])
         piece, factor = (lax.dynamic_slice_in_dim(x, start, tile, 1) for x in (gradient, cotangent))
-        factor = jnp.where(start + jnp.arange(tile)[None] >= index * tile, factor, 1)
+        factor = jnp.where(fresh[None], factor, 1)
         piece = piece.astype(factor.dtype) * jnp.expand_dims(factor, range(2, piece.ndim))
         return lax.dynamic_update_slice_in_dim(gradient, piece.astype(gradient.dtype), start, 1)
 
@@ -128,8 +129,7 @@ def _sweep(
     def step(index: Array, state: Any) -> Any:
         values, own, totals = state
         # The last tile overlaps its neighbour. It goes first, and the neighbour overwrites it.
-        first = (count - 1 - index) * tile
-        start = jnp.minimum(first, length - tile)
+        start, fresh = window(count - 1 - index, tile, length)
         pieces = [lax.dynamic_slice_in_dim(x, start, tile, 1) for x in tokens]
 
         def of(some_tokens: dict[int, Array], some_shared: dict[int, Array]) -> Array:
@@ -142,7 +142,7 @@ def _sweep(
         seed = jnp.ones_like(found)
         if cotangent is not None:
             seed = lax.dynamic_slice_in_dim(cotangent, start, tile, 1)
-        in_tokens, in_shared = pull(jnp.where(start + jnp.arange(tile)[None] >= first, seed, 0))
+        in_tokens, in_shared = pull(jnp.where(fresh[None], seed, 0))
         values, own = jax.tree.map(
             lambda whole, piece: lax.dynamic_update_slice_in_dim(whole, piece, start, 1),
             (values, own),

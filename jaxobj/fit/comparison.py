@@ -58,7 +58,8 @@ def compare_weight_decay(
         >>> print(f"{result.params:.3f}", bool(result.distances[-1] < 1e-6))
         1.500 True
     """
-    steps, data, likelihood = whole_number(steps, "steps", 0), as_data(data), mle_objective(loglik)
+    steps, likelihood = whole_number(steps, "steps", 0), mle_objective(loglik)
+    data, _ = as_data(data, None)
     rows = shape_of_log_probs(likelihood, params, data).shape[0]
     rate = to_l2_coefficient(prior, rows)
     best = minimize(map_objective(loglik, prior), params, *data)

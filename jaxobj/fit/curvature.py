@@ -10,12 +10,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj._numerics.reduction import as_weights, weighted_sum
+from jaxobj._numerics.rows import window
 from jaxobj.fit.fisher import local_divergence
 from jaxobj.fit.problem import Problem
+from jaxobj.fit.trees import Rows
 from jaxobj.objectives.likelihood import LikelihoodObjective
 
 Product = Callable[[Array], Array]
-Rows = tuple[tuple[Any, ...], Array | None]
 
 _PIECE_ENTRIES = 2**18  # observations × directions in one piece of rows: about a CPU's cache
 _BLOCK_ENTRIES = 2**23  # the same, for one block of directions over rows that cannot be split
@@ -91,11 +92,10 @@ class Curvature:
 
         @jax.checkpoint
         def piece(index: Array) -> Array:
-            # The last piece overlaps its neighbour, and gives those rows no weight.
-            start = jnp.minimum(index * size, count - size)
+            start, fresh = window(index, size, count)
             data, weights = _cut(rows, count, start, size)
             shape = self._observations((data, weights))
-            fresh = start + lax.broadcasted_iota(start.dtype, shape, 0) >= index * size
+            fresh = lax.broadcast_in_dim(fresh, shape, (0,))
             weights = (
                 fresh if weights is None else jnp.where(fresh, weights, jnp.zeros_like(weights))
             )

@@ -8,8 +8,15 @@ import jax.numpy as jnp
 import optax
 from jax import Array
 
-from jaxobj._numerics.arrays import PyTree
+from jaxobj._numerics.arrays import PyTree, is_float
+from jaxobj.objectives.objective import Objective
 from jaxobj.priors.terms import Kink, Kinks, beside
+
+
+def trainable_kinks(objective: Objective, params: PyTree) -> Kinks:
+    """The objective's kinks, for the floating leaves alone."""
+    pairs = zip(objective._kinks(params), jax.tree.leaves(params), strict=True)
+    return [kink for kink, leaf in pairs if is_float(leaf)]
 
 
 def offset(x: Array, kink: Kink) -> Array:

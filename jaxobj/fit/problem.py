@@ -9,7 +9,6 @@ from jax.flatten_util import ravel_pytree
 
 from jaxobj._numerics.arrays import PyTree, working_dtype
 from jaxobj.fit import kinks
-from jaxobj.fit.functions import trainable_kinks
 from jaxobj.fit.trees import merged, trainable
 from jaxobj.objectives.likelihood import LikelihoodObjective
 from jaxobj.objectives.objective import Objective
@@ -53,7 +52,7 @@ class Problem:
         # A likelihood is in nats; the units of any other function may be far smaller.
         in_nats = isinstance(objective, LikelihoodObjective)
         self.negligible = self.eps**2 if in_nats else self.eps**3
-        self.leaf_kinks = trainable_kinks(objective, self.params(self.start))
+        self.leaf_kinks = kinks.trainable_kinks(objective, self.params(self.start))
         self.kink = self._flat_kink(jax.tree.leaves(leaves)) if any(self.leaf_kinks) else None
         self.rows = max((len(x) for x in jax.tree.leaves(data) if jnp.ndim(x)), default=1)
         self.point = jax.jit(self._point)

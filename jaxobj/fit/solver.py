@@ -10,11 +10,10 @@ import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree, as_array
+from jaxobj._numerics.arrays import ArrayLike, PyTree
 from jaxobj._numerics.checks import POSITIVE, is_concrete, whole_number
 from jaxobj._numerics.derivatives import with_slopes
 from jaxobj.fit.first_order import FirstOrder
-from jaxobj.fit.functions import as_objective
 from jaxobj.fit.implicit import differentiable
 from jaxobj.fit.loop import run
 from jaxobj.fit.newton import Newton
@@ -23,6 +22,7 @@ from jaxobj.fit.progress import Progress
 from jaxobj.fit.trees import as_data, compiled, merged
 from jaxobj.fit.verdict import MESSAGES, ConvergenceWarning, Status
 from jaxobj.fit.weight_decay import require_optimizer
+from jaxobj.objectives.functions import as_objective
 from jaxobj.objectives.objective import Objective
 
 
@@ -91,10 +91,10 @@ def minimize(
     if not isinstance(max_steps, Array):
         max_steps = 20_000 if max_steps is None else whole_number(max_steps, "max_steps", 0)
     tol = None if tol is None else POSITIVE.parameter(tol, "tol")
-    weights = None if sample_weight is None else as_array(sample_weight, "sample_weight")
+    data, weights = as_data(data, sample_weight)
     limit = np.int32(min(max_steps, 2**30)) if isinstance(max_steps, int) else max_steps
     found = _minimize(
-        as_objective(objective), params, as_data(data), weights, optimizer, limit, tol, progress
+        as_objective(objective, "objective"), params, data, weights, optimizer, limit, tol, progress
     )
     found = found._replace(params=merged(found.params, params))
     if progress:

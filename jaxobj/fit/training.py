@@ -8,14 +8,14 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree, as_array
+from jaxobj._numerics.arrays import ArrayLike, PyTree
 from jaxobj._numerics.checks import whole_number
 from jaxobj._numerics.reduction import total_weight
-from jaxobj.fit.functions import as_objective, trainable_kinks
-from jaxobj.fit.kinks import has_state, kinked_update
+from jaxobj.fit.kinks import has_state, kinked_update, trainable_kinks
 from jaxobj.fit.progress import Progress
 from jaxobj.fit.trees import as_data, compiled, merged, trainable
 from jaxobj.fit.weight_decay import PriorState, require_optimizer
+from jaxobj.objectives.functions import as_objective
 from jaxobj.objectives.likelihood import LikelihoodObjective
 from jaxobj.objectives.minibatch import MinibatchObjective
 from jaxobj.objectives.objective import Objective
@@ -72,11 +72,11 @@ def train(
     require_optimizer(optimizer)
     steps = whole_number(steps, "steps", 0)
     batch_size = None if batch_size is None else whole_number(batch_size, "batch_size", 1)
-    weights = None if sample_weight is None else as_array(sample_weight, "sample_weight")
+    data, weights = as_data(data, sample_weight)
     (trained, state), values = _train(
-        as_objective(objective),
+        as_objective(objective, "objective"),
         params,
-        as_data(data),
+        data,
         weights,
         optimizer,
         steps,
@@ -117,9 +117,8 @@ def stepper(
         rows, weights = batch
 
         def value_fn(x: PyTree, smooth: bool = False) -> Array:
-            return objective._evaluate(merged(x, params), rows, weights, {**kwargs}, smooth=smooth)[
-                0
-            ]
+            whole = merged(x, params)
+            return objective._evaluate(whole, rows, weights, kwargs, smooth=smooth)[0]
 
         x, opt_state = state
         value, grads = jax.value_and_grad(value_fn)(x, smooth=any(kinks))

@@ -8,11 +8,14 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxobj._numerics.arrays import PyTree, as_array, is_float
+from jaxobj._numerics.arrays import ArrayLike, PyTree, as_array, is_float
 from jaxobj.priors.terms import float_arrays
 
+Rows = tuple[tuple[Any, ...], Array | None]
+"""The data, and the weights of their observations."""
 
-def as_data(data: tuple[Any, ...]) -> tuple[Any, ...]:
+
+def as_data(data: tuple[Any, ...], sample_weight: ArrayLike) -> Rows:
     """Turns NumPy arrays, pandas objects and lists of numbers into JAX arrays, at any depth."""
 
     def is_numbers(node: Any) -> bool:
@@ -26,7 +29,8 @@ def as_data(data: tuple[Any, ...]) -> tuple[Any, ...]:
         wanted = is_numbers(leaf) or (hasattr(leaf, "__array__") and not isinstance(leaf, Array))
         return as_array(leaf, "data") if wanted else leaf
 
-    return jax.tree.map(convert, data, is_leaf=is_numbers)
+    weights = None if sample_weight is None else as_array(sample_weight, "sample_weight")
+    return jax.tree.map(convert, data, is_leaf=is_numbers), weights
 
 
 def trainable(params: PyTree) -> PyTree:

@@ -69,6 +69,7 @@ class MinibatchObjective(Objective):
         *,
         smooth: bool,
     ) -> tuple[Array, Any]:
+        kwargs = dict(kwargs)
         count = as_count(kwargs.pop("count", None))
         log_probs, aux = self.objective._log_probs(params, data, kwargs)
         weights = as_weights(sample_weight, log_probs.shape)

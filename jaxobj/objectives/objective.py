@@ -47,7 +47,10 @@ class Objective(Value, abc.ABC):
                 raise TypeError(f"With has_aux=True, {name} must return a pair, (values, aux).")
             return output[0], output[1]
         if isinstance(output, tuple):
-            raise TypeError(f"{name} returned a tuple. If that is (values, aux), set has_aux=True.")
+            raise TypeError(
+                f"{name} returned a tuple. Return the values alone, or for (values, aux) build "
+                "the objective with has_aux=True."
+            )
         return output, None
 
 

@@ -6,9 +6,10 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree, as_float, promote
+from jaxobj._numerics.arrays import ArrayLike, PyTree, promote
 from jaxobj._numerics.checks import NON_NEGATIVE
 from jaxobj._numerics.value import as_pytree
+from jaxobj.objectives.functions import as_objective, as_scalar
 from jaxobj.objectives.objective import Objective, scale_kinks
 from jaxobj.priors.penalties import Penalty
 from jaxobj.priors.prior import Prior
@@ -50,7 +51,7 @@ class RegularizedObjective(Objective):
     def __init__(
         self, loss: Callable[..., Any], penalty: Callable[..., Any], alpha: ArrayLike, has_aux: bool
     ) -> None:
-        self.loss = as_pytree(loss, "loss")
+        self.loss = as_objective(loss, "loss", has_aux)
         self.penalty = as_pytree(penalty, "penalty")
         self.alpha = NON_NEGATIVE.parameter(alpha, "alpha")
         self.has_aux = has_aux
@@ -66,35 +67,20 @@ class RegularizedObjective(Objective):
         *,
         smooth: bool,
     ) -> tuple[Array, Any]:
-        if isinstance(self.loss, Objective):
-            loss, aux = self.loss._evaluate(params, data, sample_weight, kwargs, smooth=smooth)
-        else:
-            weights = {} if sample_weight is None else {"sample_weight": sample_weight}
-            loss, aux = self._split_aux(self.loss(params, *data, **weights, **kwargs), "loss")
+        loss, aux = self.loss._evaluate(params, data, sample_weight, kwargs, smooth=smooth)
         penalty = self.penalty
         cost = (
             penalty._smooth(params) if smooth and isinstance(penalty, Penalty) else penalty(params)
         )
-        loss, cost = promote((_scalar(loss, "loss"), _scalar(cost, "penalty")))
+        loss, cost = promote((loss, as_scalar(cost, "penalty")))
         return loss + NON_NEGATIVE.or_nan(self.alpha.astype(loss.dtype)) * cost, aux
 
     def _kinks(self, params: PyTree) -> Kinks:
-        loss = self.loss
-        inner = loss._kinks(params) if isinstance(loss, Objective) else super()._kinks(params)
+        inner = self.loss._kinks(params)
         if not isinstance(self.penalty, Penalty):
             return inner
         own = scale_kinks(self.penalty._kinks(params), NON_NEGATIVE.or_nan(self.alpha))
         return [_merge(a, b) if a and b else a or b for a, b in zip(inner, own, strict=True)]
-
-
-def _scalar(output: Any, name: str) -> Array:
-    value = as_float(output, f"{name}'s result")
-    if value.ndim:
-        raise ValueError(
-            f"{name} returned shape {value.shape}, but must return a scalar. Reduce it, for "
-            "example with weighted_mean."
-        )
-    return value
 
 
 def _merge(inner: Kink, own: Kink) -> Kink:

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree, as_array
+from jaxobj._numerics.arrays import ArrayLike, PyTree
 from jaxobj._numerics.checks import is_concrete, whole_number
 from jaxobj._numerics.value import Value
 from jaxobj.fit.trees import as_data, compiled, merged, trainable
@@ -48,8 +48,8 @@ def laplace_approximation(
         0.5
     """
     require_posterior(objective, params)
-    weights = None if sample_weight is None else as_array(sample_weight, "sample_weight")
-    mean, std, expansion = _approximate(objective, params, as_data(data), weights, curvature)
+    data, weights = as_data(data, sample_weight)
+    mean, std, expansion = _approximate(objective, params, data, weights, curvature)
     if is_concrete(expansion.fault) and expansion.fault:
         raise ValueError(FAULTS[int(expansion.fault)])
     return LaplaceApproximation(merged(mean, params), std, expansion, evidence_obstacle(objective))

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree, as_array
+from jaxobj._numerics.arrays import ArrayLike, PyTree
 from jaxobj._numerics.checks import is_concrete, whole_number
 from jaxobj._numerics.value import as_pytree
 from jaxobj.fit.solver import minimize
@@ -64,12 +64,10 @@ def maximize_evidence(
         >>> print(f"{jnp.exp(maximize_evidence(make_objective, 0.0, 0.0, [5.0]).hyper):.1f}")
         4.0
     """
-    weights = None if sample_weight is None else as_array(sample_weight, "sample_weight")
-    make, most = (
-        as_pytree(make_objective, "make_objective"),
-        whole_number(max_steps, "max_steps", 0),
-    )
-    best = _maximize(make, hyper, params, as_data(data), weights, curvature, most)
+    data, weights = as_data(data, sample_weight)
+    make = as_pytree(make_objective, "make_objective")
+    most = whole_number(max_steps, "max_steps", 0)
+    best = _maximize(make, hyper, params, data, weights, curvature, most)
     if is_concrete(best) and jnp.isnan(best.log_evidence):
         raise ValueError(
             "At the starting hyperparameters the fit found no isolated minimum, so there is no "

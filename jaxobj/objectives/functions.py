@@ -1,0 +1,50 @@
+"""Any scalar function of the parameters, seen as an objective."""
+
+from collections.abc import Callable
+from typing import Any
+
+from jax import Array
+
+from jaxobj._numerics.arrays import ArrayLike, PyTree, as_float
+from jaxobj._numerics.value import as_pytree
+from jaxobj.objectives.objective import Objective
+
+
+def as_objective(function: Callable[..., Any], name: str, has_aux: bool = False) -> Objective:
+    """Leaves an objective as it is, and wraps any other function. Errors call it `name`."""
+    return function if isinstance(function, Objective) else PlainObjective(function, name, has_aux)
+
+
+class PlainObjective(Objective):
+    """A user's own function. It is handed `sample_weight` only when one is given."""
+
+    _static = ("has_aux", "name")
+
+    def __init__(self, function: Callable[..., Any], name: str, has_aux: bool) -> None:
+        self.function = as_pytree(function, name)
+        self.name = name
+        self.has_aux = has_aux
+
+    def _evaluate(
+        self,
+        params: PyTree,
+        data: tuple[Any, ...],
+        sample_weight: ArrayLike,
+        kwargs: dict[str, Any],
+        *,
+        smooth: bool,
+    ) -> tuple[Array, Any]:
+        weights = {} if sample_weight is None else {"sample_weight": sample_weight}
+        value, aux = self._split_aux(self.function(params, *data, **weights, **kwargs), self.name)
+        return as_scalar(value, self.name), aux
+
+
+def as_scalar(output: Any, name: str) -> Array:
+    """Converts what a function to be minimised returned."""
+    value = as_float(output, f"{name}'s result")
+    if value.ndim:
+        raise ValueError(
+            f"{name} returned shape {value.shape}, but must return a scalar. Reduce it, for "
+            "example with weighted_mean, or wrap a log-likelihood in mle_objective."
+        )
+    return value
