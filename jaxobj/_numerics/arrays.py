@@ -70,6 +70,8 @@ def align(tree: Tree) -> Tree:
 
 def _as_numpy(x: ArrayLike, name: str) -> np.ndarray:
     try:
+        if np.ma.is_masked(x):  # What lies under the mask is not data.
+            return np.ma.filled(x.astype(np.result_type(x.dtype, np.float32)), np.nan)
         array = np.asarray(x)
         if array.dtype == object and hasattr(x, "to_numpy"):  # pandas: mixed or nullable columns
             array = x.to_numpy(dtype=float, na_value=np.nan)

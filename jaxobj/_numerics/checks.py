@@ -76,12 +76,14 @@ def common_shape(shapes: dict[str, Shape]) -> Shape:
             return candidate
     found = " but ".join(f"{name} has shape {shape}" for name, shape in shapes.items() if shape)
     try:
-        outcome = f"would broadcast to {np.broadcast_shapes(*shapes.values())}"
+        outer = np.broadcast_shapes(*shapes.values())
     except ValueError:
-        outcome = "do not broadcast"
+        raise ValueError(
+            f"{found}, which do not broadcast. Check that they hold the same rows, on one axis."
+        ) from None
     raise ValueError(
-        f"{found}, which {outcome}. Make one shape fit the other: drop a stray axis of size 1 "
-        "with x[..., 0], or add one with x[..., None]. For every pairing, use jnp.broadcast_to."
+        f"{found}, which would broadcast to {outer}. Drop a stray axis of size 1 with x[..., 0], "
+        "or add one with x[..., None]. For every pairing, use jnp.broadcast_to."
     )
 
 

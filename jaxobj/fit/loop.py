@@ -112,6 +112,7 @@ def run(
     loop = lax.while_loop(lambda loop: loop.status == _RUNNING, iterate, loop)
     model = recall(curvature, loop.point.x, loop.memory)
     status = conclude(curvature, loop.point, model, loop.found, loop.status, tol)
-    bar.close(loop.steps, loop.found.residual)
-    report = [x.astype(start.dtype) for x in (loop.steps, loop.found.residual, status)]
+    residual = jnp.where(status == Status.NOT_FINITE, jnp.inf, loop.found.residual)
+    bar.close(loop.steps, residual)
+    report = [x.astype(start.dtype) for x in (loop.steps, residual, status)]
     return loop.point.x, jnp.stack(report)

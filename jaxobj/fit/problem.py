@@ -9,6 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxobj._numerics.arrays import PyTree, working_dtype
 from jaxobj.fit import kinks
+from jaxobj.fit.integers import refuse_integer_parameters
 from jaxobj.fit.trees import merged, trainable
 from jaxobj.objectives.likelihood import LikelihoodObjective
 from jaxobj.objectives.objective import Objective
@@ -41,9 +42,8 @@ class Problem:
         leaves = jax.tree.map(lambda x: x.astype(working_dtype(x)), trainable(params))
         with jax.numpy_dtype_promotion("standard"):
             self.start, self.unravel = ravel_pytree(leaves)
-        value = jax.eval_shape(
-            lambda: objective._evaluate(self.params(self.start), data, weights, {}, smooth=True)[0]
-        )
+        value = jax.eval_shape(lambda: self._smooth(self.params(self.start)))
+        refuse_integer_parameters(self._smooth, self.params(self.start))
         self.eps = max(
             float(jnp.finfo(working_dtype(x)).eps)
             for x in [*jax.tree.leaves(leaves), jnp.zeros((), value.dtype)]
@@ -63,10 +63,7 @@ class Problem:
 
     def smooth(self, x: Array) -> Array:
         """The objective without its L1 terms."""
-        value, _ = self.objective._evaluate(
-            self.params(x), self.data, self.weights, {}, smooth=True
-        )
-        return value.astype(x.dtype)
+        return self._smooth(self.params(x)).astype(x.dtype)
 
     def total(self, point: Point) -> Array:
         """The objective with its L1 terms, up to a constant."""
@@ -108,6 +105,9 @@ class Problem:
         short = jnp.linalg.norm(scale * step) < self.eps**0.5 * jnp.linalg.norm(scale * old.x)
         agree = jnp.abs(by_values - by_slopes) <= 4 * self.resolution(old, diagonal)
         return jnp.where(jnp.isfinite(by_values) & (short | agree), by_slopes, by_values)
+
+    def _smooth(self, params: PyTree) -> Array:
+        return self.objective._evaluate(params, self.data, self.weights, {}, smooth=True)[0]
 
     def _point(self, x: Array) -> Point:
         return Point(x, *jax.value_and_grad(self.smooth)(x))

@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxobj._numerics.arrays import ArrayLike, PyTree
 from jaxobj._numerics.checks import whole_number
 from jaxobj._numerics.reduction import total_weight
+from jaxobj.fit.integers import refuse_integer_parameters
 from jaxobj.fit.kinks import has_state, kinked_update, trainable_kinks
 from jaxobj.fit.progress import Progress
 from jaxobj.fit.trees import as_data, compiled, merged, trainable
@@ -72,6 +73,8 @@ def train(
     require_optimizer(optimizer)
     steps = whole_number(steps, "steps", 0)
     batch_size = None if batch_size is None else whole_number(batch_size, "batch_size", 1)
+    if isinstance(shuffle_key, int):
+        raise TypeError(f"shuffle_key is a seed, not a key. Pass jax.random.key({shuffle_key}).")
     data, weights = as_data(data, sample_weight)
     (trained, state), values = _train(
         as_objective(objective, "objective"),
@@ -112,6 +115,9 @@ def stepper(
     elif isinstance(objective, MinibatchObjective) and weights is not None:
         kwargs = {"count": share * total_weight(jnp.zeros(()), weights)}
     kinks = trainable_kinks(objective, params)
+    refuse_integer_parameters(
+        lambda x: objective._evaluate(x, data, weights, kwargs, smooth=True)[0], params
+    )
 
     def step(state: State, batch: Any) -> tuple[State, Array]:
         rows, weights = batch

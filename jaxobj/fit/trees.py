@@ -1,7 +1,7 @@
 """Users' trees on their way into compiled code, and back."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -67,10 +67,27 @@ def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def call(*arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
-        arrays = [
-            x if isinstance(x, Array | np.ndarray | np.generic | float) else None for x in leaves
-        ]
+        arrays = [_traced(x) for x in leaves]
         others = (x if a is None else None for a, x in zip(arrays, leaves, strict=True))
         return run(arrays, tuple((type(x), x) for x in others), structure)
 
     return call
+
+
+def _traced(leaf: Any) -> Any:
+    """The leaf as an argument of compiled code, or `None` if it is static."""
+    if isinstance(leaf, Array | np.ndarray | np.generic | float):
+        return leaf
+    if hasattr(leaf, "tocsr"):
+        raise TypeError(
+            "A SciPy sparse matrix cannot enter compiled code. Pass x.toarray(), or "
+            "jax.experimental.sparse.BCOO.from_scipy_sparse(x)."
+        )
+    if is_float(leaf):  # such as a pandas column among the parameters
+        return as_array(leaf, "params")
+    if not isinstance(leaf, Hashable):
+        raise TypeError(
+            f"A {type(leaf).__name__} is neither an array nor hashable, so it cannot enter "
+            "compiled code. Convert it with np.asarray, or close over it."
+        )
+    return None

@@ -152,6 +152,7 @@ def test_a_prior_in_both_the_objective_and_the_optimiser_is_refused(wrap):
     ("options", "error", "message"),
     [
         ({"steps": 1e3}, TypeError, "Python int"),
+        ({"shuffle_key": 3}, TypeError, r"jax.random.key\(3\)"),
         ({"batch_size": 0}, ValueError, "at least 1"),
         ({"optimizer": optax.adam}, TypeError, "optax optimiser"),
         ({"batch_size": 4, "sample_weight": np.ones(5)}, ValueError, "one number of rows"),
@@ -162,3 +163,9 @@ def test_a_mistaken_option_is_refused_with_its_cause(options, error, message):
     options = {"optimizer": SGD, "steps": 1} | options
     with pytest.raises(error, match=message):
         fit.train(jaxobj.mle_objective(logistic), START, X, LABELS, **options)
+
+
+def test_a_parameter_started_as_an_integer_is_refused_and_not_left_unfitted():
+    objective = jaxobj.map_objective(logistic, PRIOR)
+    with pytest.raises(TypeError, match=r"params\['b'\] is an integer"):
+        fit.train(objective, START | {"b": 0}, X, LABELS, optimizer=SGD, steps=1)

@@ -120,3 +120,9 @@ def test_reductions_are_float32_even_under_x64(x64, dtype):
 def test_a_mistaken_reduction_is_refused_with_its_cause(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+def test_a_masked_entry_of_a_numpy_array_is_missing_and_not_what_lies_under_the_mask():
+    target = np.ma.array([3, 999], mask=[False, True])
+    assert np.isnan(mse([1.0, 2.0], target))
+    assert mse([1.0, 2.0], target, sample_weight=~target.mask) == 4
