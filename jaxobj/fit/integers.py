@@ -26,11 +26,9 @@ def refuse_integer_parameters(function: Callable[[PyTree], Array], params: PyTre
 
     for index, (path, leaf) in enumerate(found):
         plain = all(isinstance(key, DictKey | SequenceKey) for key in path)
-        if (
-            plain
-            and _is_integer(leaf)
-            and _is_operand(functools.partial(at, index), jnp.shape(leaf))
-        ):
+        if not (plain and _is_integer(leaf)):
+            continue
+        if _is_operand(functools.partial(at, index), jnp.shape(leaf)):
             raise TypeError(
                 f"params{keystr(path)} is an integer, so it would not be fitted. Start it as a "
                 "float (0.0, not 0). If it is a constant, take it out of params and close over it."

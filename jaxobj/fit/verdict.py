@@ -36,7 +36,8 @@ MESSAGES = {
     Status.CONVERGED: "Converged.",
     Status.OUT_OF_STEPS: (
         "Out of steps. Raise max_steps or start closer. If the value keeps falling, the objective "
-        "may be unbounded below: check its sign, or add a prior."
+        "may be unbounded below: check its sign, or add a prior. If it has kinks (ReLU, Laplace "
+        "noise), no number of steps will do: use fit.train."
     ),
     Status.STALLED: (
         "Stalled: no step makes progress, but the point is not stationary. The objective may be "
@@ -44,9 +45,9 @@ MESSAGES = {
         "use float64 or loosen tol; with an optax optimiser, change the learning rate."
     ),
     Status.NOT_FINITE: (
-        "The objective or its derivatives are not finite. Check the data for NaN and for "
-        "observations outside the support (mask them with sample_weight), and start from valid "
-        "parameters. With an optax optimiser, lower the learning rate."
+        "The objective or its derivatives are not finite. Check the data for NaN and for targets "
+        "outside the support; sample_weight can remove a target, but a row's inputs must be "
+        "finite. Start from valid parameters. With an optax optimiser, lower the learning rate."
     ),
     Status.SADDLE: (
         "Stopped at a saddle or a maximum, not a minimum. Start from another point, such as "

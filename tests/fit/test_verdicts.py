@@ -65,10 +65,9 @@ def test_a_redundant_column_converges_to_one_of_the_minimisers(third, tolerance)
 
 def test_a_nan_start_or_observation_is_reported(tolerance):
     assert failure(LOGISTIC, np.full(3, np.nan), X, NOISY).status == Status.NOT_FINITE
-    assert (
-        failure(LOGISTIC, np.zeros(3), np.where(X > 2, np.nan, X), NOISY).status
-        == Status.NOT_FINITE
-    )
+    for x, y in ((np.where(X > 2, np.nan, X), NOISY), (X, np.full_like(NOISY, -1, int))):
+        found = failure(LOGISTIC, np.zeros(3), x, y)
+        assert (found.status, found.residual) == (Status.NOT_FINITE, np.inf)
 
 
 def test_running_out_of_steps_is_reported(tolerance):
