@@ -7,7 +7,8 @@ from jax import Array, lax
 
 from jaxobj._numerics.arrays import ArrayLike, as_float
 from jaxobj._numerics.checks import value_or_log
-from jaxobj._numerics.deviance import Magnitude, given_magnitude, over
+from jaxobj._numerics.derivatives import divide, with_slopes
+from jaxobj._numerics.deviance import Magnitude, given_magnitude
 from jaxobj.distributions.base import Distribution, on_support
 
 
@@ -39,4 +40,9 @@ class LocationScale(Distribution):
         """The log-density of `x`, given that of the noise."""
         scale = self._scale
         residual, inside, missing = self._residual(x)
-        return on_support(log_density(over(residual, scale)) - scale.log, inside, missing)
+        # XLA stores a quotient that has two uses, but repeats a product in place.
+        inverse = divide(jnp.ones_like(scale.value), scale.value)
+        # Both uses of the scale go through one array, so that its gradient is one sum.
+        log_scale = jnp.where(inside, scale.log, 0)
+        z = with_slopes(residual * inverse, (residual, inverse), (log_scale, -residual * inverse))
+        return on_support(log_density(z) - log_scale, inside, missing)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj.fit.curvature import Curvature
+from jaxobj.fit.curvature import Curvature, anywhere
 from jaxobj.fit.first_order import FirstOrder
 from jaxobj.fit.fisher import has_fisher
 from jaxobj.fit.newton import Newton
@@ -95,7 +95,9 @@ def run(
             idle_steps=record.idle_steps + after.steps,
             idle_checks=record.idle_checks + (found.stationary & ~after.easing),
         )
-        effort = jnp.where(after.settled & (loop.effort == Effort.FULL), Effort.NONE, Effort.FULL)
+        # A matrix serves twice at most. Under vmap, all fits get one if any asks for it.
+        fresh = anywhere(loop.effort != Effort.NONE) & ~rough
+        effort = jnp.where((after.settled & fresh) | (status != _RUNNING), Effort.NONE, Effort.FULL)
         steps = loop.steps + after.steps
         return _Loop(
             after.point, after.state, memory, jnp.int32(effort), record, steps, found, status

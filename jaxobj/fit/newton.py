@@ -36,7 +36,7 @@ class _Trials(NamedTuple):
     accepted: Array
     steps: Array
     easing: Array
-    negligible: Array
+    fading: Array  # The last step left half of the wanted digits as they were.
 
 
 class Newton:
@@ -72,7 +72,7 @@ class Newton:
         near = (
             jnp.abs(last.point.x - point.x) * model.diagonal <= 0.01 * model.reach(point.x)
         ).all()
-        settled = last.negligible & near & (residual > self.tol) & (last.steps > 1)
+        settled = last.fading & near & (wanted > 1)
         point, damping = choose(retreat, back, onward)
         return Advance(point, damping, last.steps + retreat, last.easing, settled)
 
@@ -120,7 +120,7 @@ class Newton:
             jnp.where(negligible | (stationary & ~good), wanted, trials.accepted + good),
             trials.steps + 1,
             easing,
-            negligible,
+            is_negligible(problem, step, point.x, model, jnp.sqrt(self.tol)),
         )
 
 
