@@ -64,7 +64,7 @@ class Gamma(Distribution):
             (a, jnp.where(zero, 0, u + digamma_remainder(a))),
             (rate, _less(a, rate, x, residual)),
             (x, _less(a - 1, x, rate, residual_less_one)),
-            where=~zero | (a == 1) | jnp.isnan(a + rate),
+            where=(~zero | (a == 1) | jnp.isnan(a + rate)) & (scaled.value != jnp.inf),
         )
         return on_support(log_prob, inside, jnp.isnan(given))
 

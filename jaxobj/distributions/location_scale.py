@@ -42,6 +42,9 @@ class LocationScale(Distribution):
         residual, inside, missing = self._residual(x)
         # XLA stores a quotient that has two uses, but repeats a product in place.
         inverse = divide(jnp.ones_like(scale.value), scale.value)
+        # A fill value such as 3e38 may overflow, and must then have zero gradient as inf does.
+        inside &= ~jnp.isinf(residual * inverse)
+        residual = jnp.where(inside, residual, 0)
         # Both uses of the scale go through one array, so that its gradient is one sum.
         log_scale = jnp.where(inside, scale.log, 0)
         z = with_slopes(residual * inverse, (residual, inverse), (log_scale, -residual * inverse))

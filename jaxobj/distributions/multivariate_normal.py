@@ -79,7 +79,9 @@ class MultivariateNormal(Distribution):
         rank = max(x.ndim, len(self.batch_shape) + 1)
         x, loc = with_rank((self._as_float(x), self.loc), rank)
         factor = with_rank(self._factor(), rank + 1)
-        inside = jnp.isfinite(x).all(-1)
+        # Far enough out to overflow, as a fill value may be, x must have zero gradient as inf does.
+        z_at_least = (x - loc) / jnp.abs(factor).sum(-1)
+        inside = (jnp.isfinite(x) & ~jnp.isinf(0.5 * z_at_least * z_at_least)).all(-1)
         z = _whiten(factor, jnp.where(inside[..., None], x - loc, 0)[..., None])[..., 0]
         log_prob = -(0.5 * z * z).sum(-1) - (_diagonal(factor).log + HALF_LOG_2PI).sum(-1)
         return on_support(log_prob, inside, jnp.isnan(x).any(-1))

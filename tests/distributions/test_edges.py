@@ -18,12 +18,16 @@ from jaxobj import (
     Categorical,
     Gamma,
     Laplace,
+    MultivariateNormal,
     NegativeBinomial,
+    Normal,
     OneHot,
     Poisson,
+    StudentT,
     cross_entropy,
     entropy,
     kl_divergence,
+    mle_objective,
     weighted_mean,
 )
 
@@ -387,3 +391,23 @@ def test_folding_any_one_input_as_a_constant_keeps_the_digits(name):
     with mp.workdps(50):
         true = float(case.oracle(*map(mp.mpf, point)))
     np.testing.assert_allclose(quick_jit(each_way)(*point), true, rtol=1e-5)
+
+
+@pytest.mark.parametrize("fill", [9.97e36, LARGEST, LEAST])
+@pytest.mark.parametrize(
+    "log_prob",
+    [
+        lambda a, s, y: Normal(a, s).log_prob(y),
+        lambda a, s, y: Normal(a, log_scale=jnp.log(s)).log_prob(y),
+        lambda a, s, y: Laplace(a, s).log_prob(y),
+        lambda a, s, y: StudentT(3.0, a, s).log_prob(y),
+        lambda a, s, y: Gamma(a, 1 / s).log_prob(y),
+        lambda a, s, y: MultivariateNormal(a[None], scale_tril=s[None, None]).log_prob(y[:, None]),
+    ],
+)
+def test_a_zero_weight_removes_a_fill_value_whose_density_overflows(log_prob, fill):
+    objective = jax.value_and_grad(mle_objective(lambda p, y: log_prob(*p, y)))
+    params, y = (jnp.float32(1.5), jnp.float32(0.01)), np.float32([1.0, fill])
+    got = jax.jit(objective)(params, y, sample_weight=np.array([True, False]))
+    want = jax.jit(objective)(params, y[:1])
+    np.testing.assert_allclose(jax.tree.leaves(got), jax.tree.leaves(want), rtol=1e-6)
