@@ -19,9 +19,9 @@ def on_one_cpu() -> bool:
 
 
 def map_rows(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Applies a function of rows (the last axis) to pytrees of arrays of one shape.
+    """Applies a function of rows (the last axis) to pytrees of arrays.
 
-    Its results must keep the last axis, at any size.
+    Arguments and results share the first argument's other axes, and have a last axis of any size.
 
     XLA's CPU backend stores every intermediate that two reductions share, so there the rows go
     through in tiles that fit the cache. Elsewhere a loop would idle a GPU or gather a sharded
@@ -40,7 +40,7 @@ def map_rows(function: Callable[..., Result], *arguments: Any) -> Result:
         # Slices are clamped, so a last tile overlaps its neighbour and nothing is padded.
         place = jnp.unravel_index(index, counts)
         start = [*(i * part for i, part in zip(place, tile, strict=True)), jnp.zeros_like(index)]
-        cut = jax.tree.map(lambda x: lax.dynamic_slice(x, start, (*tile, shape[-1])), arguments)
+        cut = jax.tree.map(lambda x: lax.dynamic_slice(x, start, (*tile, x.shape[-1])), arguments)
         return jax.tree.map(
             lambda x, y: lax.dynamic_update_slice(x, y, start), results, function(*cut)
         )

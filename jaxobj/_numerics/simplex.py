@@ -79,12 +79,9 @@ class Logits(Rows):
         high, low = difference(other.values, self.values)
         offset = difference(other_top, top)
         log_ratio = (high - offset.high) + (low - offset.low)
-        # Subtracting a distant top rounds. Taking the smaller weight from the larger gives both
-        # the same error, which a difference of the two then does not magnify.
-        larger = jnp.exp(jnp.maximum(self.values - top, other.values - other_top))
-        ratio = jnp.exp(jnp.where(log_ratio == log_ratio, -jnp.abs(log_ratio), 0))
-        rises = log_ratio > 0
-        return larger * jnp.where(rises, ratio, 1), larger * jnp.where(rises, 1, ratio), log_ratio
+        # Subtracting a distant top rounds, and a difference of two weights would magnify that.
+        own, others = difference(self.values, top), difference(other.values, other_top)
+        return jnp.exp(own.high) * (1 + own.low), jnp.exp(others.high) * (1 + others.low), log_ratio
 
     def loss_slope(self, target: Array, gap: Array) -> Array:
         return refined(self.normalized()[0] - target, gap)

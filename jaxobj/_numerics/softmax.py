@@ -70,8 +70,8 @@ def label_cross_entropy(
 def entropy(p: Rows) -> Array:
     """−Σ p·log p."""
 
-    def statistics(p: Rows) -> tuple[Array, Array, Array]:
-        top, rest = _top_and_rest(p)
+    def statistics(p: Rows, top: Array) -> tuple[Array, Array, Array]:
+        rest = _rest(p, top)
         spread = -row_sum(times(p.weights(top), p.log_weights(top)))
         return top, 1 + rest, jnp.log1p(rest) + spread / (1 + rest)
 
@@ -83,10 +83,10 @@ def entropy(p: Rows) -> Array:
 def cross_entropy(p: Rows, q: Rows) -> Array:
     """−Σ p·log q."""
 
-    def statistics(p: Rows, q: Rows) -> tuple[_Comparison, Array]:
-        both, (weights, _, _) = _compare(p, q)
+    def statistics(p: Rows, q: Rows, *tops: Array) -> tuple[_Comparison, Array]:
+        both, (weights, _, _) = _compare(p, q, *tops)
         spread = -row_sum(times(weights, q.log_weights(both.q_top)))
-        return both, jnp.log1p(_top_and_rest(q)[1]) + spread / both.p_total
+        return both, jnp.log1p(_rest(q, both.q_top)) + spread / both.p_total
 
     both, value = _statistics(statistics, p, q)
     costs = refined(-q.normalized()[1], -constant(q).log_weights(_at_top_of(p, q, both)))
@@ -96,8 +96,8 @@ def cross_entropy(p: Rows, q: Rows) -> Array:
 def kl_divergence(p: Rows, q: Rows) -> Array:
     """Σ p·log(p/q), as a sum of deviances, none of which is negative."""
 
-    def statistics(p: Rows, q: Rows) -> tuple[_Comparison, Array]:
-        both, scaled = _compare(p, q)
+    def statistics(p: Rows, q: Rows, *tops: Array) -> tuple[_Comparison, Array]:
+        both, scaled = _compare(p, q, *tops)
         return both, row_sum(deviance(*scaled)) / both.p_total
 
     both, value = _statistics(statistics, p, q)
@@ -115,7 +115,9 @@ class _Comparison(NamedTuple):
 
 
 def _statistics(function: Callable[..., Result], *rows: Rows) -> Result:
-    return lax.optimization_barrier(map_rows(function, *constant(rows)))
+    """`function(*rows, *tops)`. Finding the tops first spares a copy of each tile."""
+    rows = constant(rows)
+    return lax.optimization_barrier(map_rows(function, *rows, *(x.top() for x in rows)))
 
 
 def _fresh(rows: Rows, top: Array) -> Array:
@@ -134,12 +136,11 @@ def _without(weights: Array, labels: Array) -> Array:
     )
 
 
-def _top_and_rest(rows: Rows) -> tuple[Array, Array]:
-    """The top, and the sum of the weights but one top's: −1 if no class is possible."""
-    top = rows.top()
+def _rest(rows: Rows, top: Array) -> Array:
+    """The sum of the weights but one top's: −1 if no class is possible."""
     weights = rows.weights(top)
     tied = jnp.floor(weights)
-    return top, row_sum(weights - tied) + (row_sum(tied) - 1)
+    return row_sum(weights - tied) + (row_sum(tied) - 1)
 
 
 def _weights(p: Rows, q: Rows, p_top: Array, q_top: Array) -> tuple[Array, Array, Array]:
@@ -153,9 +154,10 @@ def _gap(p: Array, q: Array, u: Array) -> Array:
     return jnp.where(jnp.abs(u) < SERIES_RADIUS, p * (u + exp_tail(u)), q - p)
 
 
-def _compare(p: Rows, q: Rows) -> tuple[_Comparison, tuple[Array, Array, Array]]:
+def _compare(
+    p: Rows, q: Rows, p_top: Array, q_top: Array
+) -> tuple[_Comparison, tuple[Array, Array, Array]]:
     """Also returns p's weights, q's scaled to the same total, and the log of their ratio."""
-    p_top, q_top = p.top(), q.top()
     p_weights, q_weights, log_ratio = _weights(p, q, p_top, q_top)
     p_total, q_total = row_sum(p_weights), row_sum(q_weights)
     # The rounding of the two totals can exceed the whole difference between close rows.
