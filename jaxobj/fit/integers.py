@@ -10,13 +10,13 @@ from jax import Array
 from jax.tree_util import DictKey, SequenceKey, keystr
 
 from jaxobj._numerics.arrays import PyTree
-from jaxobj._numerics.checks import Shape
 
 
-def refuse_integer_parameters(function: Callable[[PyTree], Array], params: PyTree) -> None:
-    """Raises if `function` computes with an integer leaf as it would with a float.
+def refuse_integer_zeros(function: Callable[[PyTree], Array], params: PyTree) -> None:
+    """Raises if `function` computes with a Python 0 among the leaves as it would with a float.
 
-    A counter that it ignores passes, and so do a size, an index and the fields of a module.
+    A counter that it ignores passes, and so do an index and the fields of a module. Any other
+    integer may well be meant as a constant.
     """
     found, structure = jax.tree.flatten_with_path(params)
 
@@ -26,29 +26,22 @@ def refuse_integer_parameters(function: Callable[[PyTree], Array], params: PyTre
 
     for index, (path, leaf) in enumerate(found):
         plain = all(isinstance(key, DictKey | SequenceKey) for key in path)
-        if not (plain and _is_integer(leaf)):
-            continue
-        if _is_operand(functools.partial(at, index), jnp.shape(leaf)):
+        if plain and type(leaf) is int and leaf == 0 and _is_operand(functools.partial(at, index)):
             raise TypeError(
                 f"params{keystr(path)} is an integer, so it would not be fitted. Start it as a "
                 "float (0.0, not 0). If it is a constant, take it out of params and close over it."
             )
 
 
-def _is_integer(leaf: Any) -> bool:
-    return type(leaf) is int or (hasattr(leaf, "dtype") and jnp.issubdtype(leaf.dtype, jnp.integer))
-
-
-def _is_operand(function: Callable[[Any], Array], shape: Shape) -> bool:
+def _is_operand(function: Callable[[Any], Array]) -> bool:
     try:
-        jax.eval_shape(function, jax.ShapeDtypeStruct(shape, jnp.float32))
+        jax.eval_shape(function, 0.0)
     except Exception:  # The user's code needs an integer, or a value known while tracing.
         return False
     try:
         # With out_axes=None, vmap raises exactly when the result depends on the argument. That
         # stays an integer here, so that a prior on every floating leaf does not count as a use.
-        batch = jax.ShapeDtypeStruct((1, *shape), jnp.int32)
-        jax.eval_shape(jax.vmap(function, out_axes=None), batch)
+        jax.eval_shape(jax.vmap(function, out_axes=None), jnp.zeros(1, int))
     except (TypeError, ValueError):
         return True
     return False

@@ -9,7 +9,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxobj._numerics.arrays import PyTree, working_dtype
 from jaxobj.fit import kinks
-from jaxobj.fit.integers import refuse_integer_parameters
+from jaxobj.fit.integers import refuse_integer_zeros
 from jaxobj.fit.trees import merged, trainable
 from jaxobj.objectives.likelihood import LikelihoodObjective
 from jaxobj.objectives.objective import Objective
@@ -43,7 +43,7 @@ class Problem:
         with jax.numpy_dtype_promotion("standard"):
             self.start, self.unravel = ravel_pytree(leaves)
         value = jax.eval_shape(lambda: self._smooth(self.params(self.start)))
-        refuse_integer_parameters(self._smooth, self.params(self.start))
+        refuse_integer_zeros(self._smooth, self.params(self.start))
         self.eps = max(
             float(jnp.finfo(working_dtype(x)).eps)
             for x in [*jax.tree.leaves(leaves), jnp.zeros((), value.dtype)]

@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxobj._numerics.arrays import ArrayLike, PyTree
 from jaxobj._numerics.checks import whole_number
 from jaxobj._numerics.reduction import total_weight
-from jaxobj.fit.integers import refuse_integer_parameters
+from jaxobj.fit.integers import refuse_integer_zeros
 from jaxobj.fit.kinks import has_state, kinked_update, trainable_kinks
 from jaxobj.fit.progress import Progress
 from jaxobj.fit.trees import as_data, compiled, merged, trainable
@@ -115,7 +115,7 @@ def stepper(
     elif isinstance(objective, MinibatchObjective) and weights is not None:
         kwargs = {"count": share * total_weight(jnp.zeros(()), weights)}
     kinks = trainable_kinks(objective, params)
-    refuse_integer_parameters(
+    refuse_integer_zeros(
         lambda x: objective._evaluate(x, data, weights, kwargs, smooth=True)[0], params
     )
 

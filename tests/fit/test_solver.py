@@ -151,11 +151,11 @@ def test_a_second_call_compiles_nothing_and_other_leaves_pass_through():
     np.testing.assert_allclose(found.value, objective(found.params, x, y), rtol=1e-12)
 
 
-def test_a_counter_a_size_and_an_index_may_stand_beside_a_pandas_start():
+def test_a_counter_a_bound_and_an_index_may_stand_beside_a_pandas_start():
     def loglik(p, y):
-        return jaxobj.Normal(p["w"][: p["size"]][p["index"]], 1.0).log_prob(y)
+        return jaxobj.Normal(p["w"][p["first"] :][p["index"]], 1.0).log_prob(y)
 
-    start = {"w": pd.Series([1.0, 1.0]), "step": 0, "size": 2, "index": np.array([1, 0])}
+    start = {"w": pd.Series([1.0, 1.0]), "step": 0, "first": 0, "index": np.array([1, 0])}
     objective = jaxobj.map_objective(loglik, jaxobj.gaussian_prior(scale=1.0))
     np.testing.assert_allclose(fit.minimize(objective, start, [2.0, 6.0]).params["w"], [3, 1])
 
@@ -193,7 +193,6 @@ def test_progress_shows_the_residual(capsys):
         ((jnp.square, np.ones(2)), {}, "must return a scalar"),
         ((jnp.sum, np.ones(2, int)), {}, "no floating-point leaf"),
         ((lambda p: (p[0] + p[1]) ** 2, (1.0, 0)), {}, r"params\[1\] is an integer"),
-        ((lambda p: (p[0] * p[1]).sum(), (1.0, np.ones(2, int))), {}, "is an integer"),
         ((lambda w, x: w, 1.0, sparse.eye_array(2)), {}, r"toarray\(\)"),
         ((lambda w, x: w, 1.0, {1, 2}), {}, "set is neither an array nor hashable"),
         ((jnp.sum, np.ones(2)), {"tol": -1.0}, "tol must be positive"),
