@@ -70,11 +70,12 @@ def align(tree: Tree) -> Tree:
 
 def _as_numpy(x: ArrayLike, name: str) -> np.ndarray:
     try:
-        if np.ma.is_masked(x):  # What lies under the mask is not data.
-            return np.ma.filled(x.astype(np.result_type(x.dtype, np.float32)), np.nan)
         array = np.asarray(x)
         if array.dtype == object and hasattr(x, "to_numpy"):  # pandas: mixed or nullable columns
             array = x.to_numpy(dtype=float, na_value=np.nan)
+        elif isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+            # What lies under the mask is not data.
+            array = np.ma.filled(x.astype(np.result_type(x.dtype, np.float32)), np.nan)
         elif array.dtype == object and array.ndim:
             array = array.astype(float)
     except (TypeError, ValueError) as error:

@@ -126,3 +126,10 @@ def test_a_masked_entry_of_a_numpy_array_is_missing_and_not_what_lies_under_the_
     target = np.ma.array([3, 999], mask=[False, True])
     assert np.isnan(mse([1.0, 2.0], target))
     assert mse([1.0, 2.0], target, sample_weight=~target.mask) == 4
+
+
+@pytest.mark.parametrize("dtype", ["Int64", "Float64"])
+def test_a_missing_entry_of_a_nullable_pandas_array_is_nan(dtype):
+    target = pd.array([3, None], dtype=dtype)
+    assert np.isnan(mse([1.0, 2.0], target))
+    assert mse([1.0, 2.0], target, sample_weight=~target.isna()) == 4
