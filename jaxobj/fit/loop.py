@@ -1,5 +1,6 @@
 """The solver's loop: measure the curvature, judge the point, and let a method step."""
 
+import enum
 from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
@@ -11,10 +12,18 @@ from jaxobj.fit.fisher import has_fisher
 from jaxobj.fit.newton import Newton
 from jaxobj.fit.problem import Point, Problem, choose
 from jaxobj.fit.progress import Progress
-from jaxobj.fit.quadratic import Effort, Quadratic, blank_memory, measure, recall
+from jaxobj.fit.quadratic import Quadratic, blank_memory, measure, recall
 from jaxobj.fit.verdict import Assessment, Status, assess, conclude
 
 _RUNNING = -1
+
+
+class Effort(enum.IntEnum):
+    """How much work the next measurement of a dense matrix deserves."""
+
+    NONE = 0  # The point has hardly moved since the last.
+    ROUGH = 1  # Far from the minimum, some of the rows steer as well as all.
+    FULL = 2
 
 
 class _Record(NamedTuple):
@@ -65,7 +74,8 @@ def run(
     def iterate(loop: _Loop) -> _Loop:
         point = loop.point
         rough = loop.effort == Effort.ROUGH  # No verdict may rest on such a matrix.
-        model = measure(curvature, point.x, loop.memory, loop.effort, loop.steps)
+        renew = anywhere(loop.effort != Effort.NONE)  # Under vmap, all get a matrix if any asks.
+        model = measure(curvature, point.x, loop.memory, renew, rough, loop.steps)
         found = assess(problem, point, model, tol)
         regretted = method.regrets(loop.method, model)
         record = choose(regretted, loop.record, loop.record.after(problem, point, model, found))
@@ -95,9 +105,8 @@ def run(
             idle_steps=record.idle_steps + after.steps,
             idle_checks=record.idle_checks + (found.stationary & ~after.easing),
         )
-        # A matrix serves twice at most. Under vmap, all fits get one if any asks for it.
-        fresh = anywhere(loop.effort != Effort.NONE) & ~rough
-        effort = jnp.where((after.settled & fresh) | (status != _RUNNING), Effort.NONE, Effort.FULL)
+        reusable = after.settled & renew & ~rough  # A matrix serves twice at most.
+        effort = jnp.where(reusable | (status != _RUNNING), Effort.NONE, Effort.FULL)
         steps = loop.steps + after.steps
         return _Loop(
             after.point, after.state, memory, jnp.int32(effort), record, steps, found, status

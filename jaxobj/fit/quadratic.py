@@ -1,6 +1,5 @@
 """The curvature at one point, in the two forms that linear systems are solved with."""
 
-import enum
 from typing import NamedTuple
 
 import chex
@@ -9,18 +8,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from jaxobj.fit.curvature import Curvature, Product, anywhere
+from jaxobj.fit.curvature import Curvature, Product
 
 DENSE_LIMIT = 1000
 """Above this many parameters no matrix is formed."""
-
-
-class Effort(enum.IntEnum):
-    """How much work the next measurement of a dense matrix deserves."""
-
-    NONE = 0  # The point has hardly moved since the last.
-    ROUGH = 1  # Far from the minimum, some of the rows steer as well as all.
-    FULL = 2
 
 
 class Dense(NamedTuple):
@@ -105,13 +96,15 @@ def recall(curvature: Curvature, x: Array, memory: Array) -> Quadratic:
     return Dense(memory) if memory.ndim == 2 else MatrixFree(memory, curvature.product(x))
 
 
-def measure(curvature: Curvature, x: Array, memory: Array, effort: Array, seed: Array) -> Quadratic:
-    """The curvature at `x`. `memory` is that of an earlier point, or blank."""
+def measure(
+    curvature: Curvature, x: Array, memory: Array, renew: Array, rough: Array, seed: Array
+) -> Quadratic:
+    """The curvature at `x`. `memory` is that of an earlier point, or blank.
+
+    A dense matrix is kept as it is unless `renew`.
+    """
     if memory.ndim == 2:
-        kept = ~anywhere(effort != Effort.NONE)
-        return Dense(
-            lax.cond(kept, lambda: memory, lambda: curvature.matrix(x, effort == Effort.ROUGH))
-        )
+        return Dense(lax.cond(renew, lambda: curvature.matrix(x, rough), lambda: memory))
     product = curvature.product(x)
     return MatrixFree(equilibrate(product, memory, seed), product)
 
