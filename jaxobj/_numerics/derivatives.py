@@ -56,8 +56,13 @@ def divide(a: Array, b: Array) -> Array:
 @functools.partial(divide.defjvp, symbolic_zeros=True)
 def _divide_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tuple[Array, Array]:
     a, b = primals
-    quotient, inverse = divide(a, b), divide(jnp.ones_like(b), b)
+    quotient, inverse = divide(a, b), reciprocal(b)
     return quotient, _linear(quotient, (inverse, -quotient * inverse), tangents)
+
+
+def reciprocal(x: Array) -> Array:
+    """1 / x, with the derivative of `divide`."""
+    return divide(jnp.ones_like(x), x)
 
 
 def divide_or_zero(a: Array, b: Array) -> Array:

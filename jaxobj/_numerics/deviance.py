@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._numerics.checks import POSITIVE, Range
-from jaxobj._numerics.derivatives import constant, divide, refined, times, with_slopes
+from jaxobj._numerics.derivatives import constant, divide, reciprocal, refined, times, with_slopes
 from jaxobj._numerics.series import SERIES_RADIUS, exp_tail
 
 
@@ -37,7 +37,7 @@ def over(x: Array, b: Magnitude) -> Array:
     value = divide(x, b.value)
     if not b.given_as_log:
         return value
-    return with_slopes(value, (x, divide(jnp.ones_like(b.value), b.value)), (b.log, -value))
+    return with_slopes(value, (x, reciprocal(b.value)), (b.log, -value))
 
 
 def ratio(a: Magnitude, b: Magnitude) -> Array:

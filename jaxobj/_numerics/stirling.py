@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array
 from numpy.polynomial import polynomial as algebra
 
-from jaxobj._numerics.derivatives import divide
+from jaxobj._numerics.derivatives import divide, reciprocal
 from jaxobj._numerics.series import polynomial
 
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
@@ -71,7 +71,7 @@ def factorial_remainder(k: Array) -> Array:
 
 def factorial_slope(k: Array) -> Array:
     """ψ(k + 1) − log k, the slope of `factorial_remainder`. At 0 it is ψ(1) alone."""
-    growth = jnp.log1p(divide(jnp.ones_like(k), jnp.where(k == 0, 1, k)))
+    growth = jnp.log1p(reciprocal(jnp.where(k == 0, 1, k)))
     return jnp.where(k == 0, jnp.log1p(k), growth) - digamma_remainder(k + 1)
 
 

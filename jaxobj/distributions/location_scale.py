@@ -7,7 +7,7 @@ from jax import Array, lax
 
 from jaxobj._numerics.arrays import ArrayLike, as_float
 from jaxobj._numerics.checks import value_or_log
-from jaxobj._numerics.derivatives import divide, with_slopes
+from jaxobj._numerics.derivatives import reciprocal, with_slopes
 from jaxobj._numerics.deviance import Magnitude, given_magnitude
 from jaxobj.distributions.base import Distribution, on_support
 
@@ -41,7 +41,7 @@ class LocationScale(Distribution):
         scale = self._scale
         residual, inside, missing = self._residual(x)
         # XLA stores a quotient that has two uses, but repeats a product in place.
-        inverse = divide(jnp.ones_like(scale.value), scale.value)
+        inverse = reciprocal(scale.value)
         # A fill value such as 3e38 may overflow, and must then have zero gradient as inf does.
         inside &= ~jnp.isinf(residual * inverse)
         residual = jnp.where(inside, residual, 0)

@@ -5,7 +5,7 @@ from jax import Array
 
 from jaxobj._numerics.arrays import ArrayLike
 from jaxobj._numerics.checks import POSITIVE
-from jaxobj._numerics.derivatives import constant, derivative, divide, with_slopes
+from jaxobj._numerics.derivatives import constant, derivative, divide, reciprocal, with_slopes
 from jaxobj._numerics.deviance import exp_excess
 from jaxobj._numerics.stirling import HALF_LOG_2PI, stirling_error
 from jaxobj.distributions.base import on_support
@@ -66,6 +66,6 @@ class StudentT(LocationScale):
 
 def _log_normalizer(df: Array) -> Array:
     """log Γ((df + 1)/2) − log Γ(df/2) − ½·log(π·df), without its large terms."""
-    half, inverse = df / 2, divide(jnp.ones_like(df), df)
+    half, inverse = df / 2, reciprocal(df)
     errors = stirling_error(half + 0.5) - stirling_error(half)
     return errors - half * exp_excess(jnp.log1p(inverse), 1 + inverse) - HALF_LOG_2PI

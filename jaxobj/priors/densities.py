@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxobj._numerics.arrays import PyTree
 from jaxobj._numerics.checks import NON_NEGATIVE, POSITIVE, exactly_one, is_concrete
-from jaxobj._numerics.derivatives import divide
+from jaxobj._numerics.derivatives import divide, reciprocal
 from jaxobj._numerics.stirling import HALF_LOG_2PI
 from jaxobj.distributions.laplace import Laplace
 from jaxobj.information import require_distribution, self_information
@@ -222,7 +222,7 @@ def _offset(w: Array, loc: Array | None) -> Array:
 
 
 def _inverse(scale: Array) -> Array:
-    return divide(jnp.ones_like(scale), POSITIVE.or_nan(scale))
+    return reciprocal(POSITIVE.or_nan(scale))
 
 
 @jax.jit
