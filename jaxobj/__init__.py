@@ -3,7 +3,7 @@
 `jaxobj.fit` minimises them, and `jaxobj.posterior` goes past the minimum.
 """
 
-from jaxobj._numerics.reduction import weighted_mean
+from jaxobj._core.reduction import weighted_mean
 from jaxobj.distributions.base import Distribution
 from jaxobj.distributions.bernoulli import Bernoulli
 from jaxobj.distributions.binomial import Binomial

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike, as_array, promote
-from jaxobj._numerics.checks import Range
+from jaxobj._core.arrays import as_array, promote
+from jaxobj._core.checks import Range
+from jaxobj._core.types import ArrayLike
 from jaxobj.distributions.base import Distribution, check_observation
 from jaxobj.distributions.classes import Classes
 from jaxobj.distributions.empirical import Empirical
@@ -17,7 +18,7 @@ from jaxobj.distributions.linear_categorical import LinearCategorical, streamed
 _BASE = Range("positive and not 1", lambda x: (x > 0) & (x != 1) & (x < np.inf))
 
 
-def self_information(p: Any, x: ArrayLike, *, base: ArrayLike = None) -> Array:
+def self_information(p: Any, x: ArrayLike, *, base: ArrayLike | None = None) -> Array:
     """I(x) = −log p(x), in nats; `base=2` gives bits.
 
     `p` is any object with a `log_prob`.
@@ -35,7 +36,7 @@ def self_information(p: Any, x: ArrayLike, *, base: ArrayLike = None) -> Array:
     return _in_base(-promote(as_array(p.log_prob(x), "log_prob's result")), base)
 
 
-def entropy(p: Distribution, *, base: ArrayLike = None) -> Array:
+def entropy(p: Distribution, *, base: ArrayLike | None = None) -> Array:
     """H(P) = E_P[−log P]. For a density it is the differential entropy.
 
     Examples:
@@ -53,7 +54,7 @@ def entropy(p: Distribution, *, base: ArrayLike = None) -> Array:
     return _in_base(value, base)
 
 
-def cross_entropy(p: Distribution, q: Any, *, base: ArrayLike = None) -> Array:
+def cross_entropy(p: Distribution, q: Any, *, base: ArrayLike | None = None) -> Array:
     """H(P, Q) = E_P[−log Q]. The target comes first, as in the mathematics.
 
     With an `Empirical` target, `q` is any object with a `log_prob`.
@@ -66,7 +67,7 @@ def cross_entropy(p: Distribution, q: Any, *, base: ArrayLike = None) -> Array:
     return _in_base(_between("cross_entropy", p, q), base)
 
 
-def kl_divergence(p: Distribution, q: Distribution, *, base: ArrayLike = None) -> Array:
+def kl_divergence(p: Distribution, q: Distribution, *, base: ArrayLike | None = None) -> Array:
     """KL(P‖Q) = E_P[log P − log Q]. It is never negative, and is 0 only when P = Q.
 
     An `Empirical` `p` needs whole-number samples and a discrete, unbatched `q`.
@@ -125,7 +126,7 @@ def closed_form(quantity: str, p: Distribution, q: Distribution) -> Array | None
     return getattr(p, method)(q)
 
 
-def _in_base(nats: Array, base: ArrayLike) -> Array:
+def _in_base(nats: Array, base: ArrayLike | None) -> Array:
     if base is None:
         return nats
     return nats / jnp.log(_BASE.or_nan(_BASE.parameter(base, "base").astype(nats.dtype)))

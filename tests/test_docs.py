@@ -9,7 +9,6 @@ import jax
 import pytest
 
 import jaxobj
-from jaxobj import fit, posterior
 from tests.integration.flax_support import import_nnx
 
 ROOT = Path(__file__).parents[1]
@@ -55,9 +54,6 @@ def test_every_public_name_is_in_the_reference():
     listed = re.findall(
         r"^::: (.+)$", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE
     )
-    public = [
-        f"{module.__name__}.{name}"
-        for module in (jaxobj, fit, posterior)
-        for name in module.__all__
-    ]
+    # A module's entry shows all that it exports.
+    public = [f"jaxobj.{name}" for name in (*jaxobj.__all__, "fit", "posterior")]
     assert sorted(listed) == sorted(public)

@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike, align, as_array, working_dtype
-from jaxobj._numerics.checks import Shape, common_shape
-from jaxobj._numerics.value import Value
+from jaxobj._core.arrays import align, as_array, working_dtype
+from jaxobj._core.checks import common_shape
+from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._core.value import Value
 
 
 class Distribution(Value, abc.ABC):

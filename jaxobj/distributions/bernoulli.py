@@ -5,10 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics import coin
-from jaxobj._numerics.arrays import ArrayLike, as_float
-from jaxobj._numerics.checks import UNIT_INTERVAL, exactly_one
-from jaxobj._numerics.derivatives import with_slopes
+from jaxobj._core.arrays import as_float
+from jaxobj._core.checks import UNIT_INTERVAL, exactly_one
+from jaxobj._core.derivatives import with_slopes
+from jaxobj._core.types import ArrayLike
+from jaxobj._special import coin
 from jaxobj.distributions.base import Distribution, on_support
 
 
@@ -17,7 +18,7 @@ class Trials(Distribution):
 
     _discrete = True
 
-    def __init__(self, *, logits: ArrayLike = None, probs: ArrayLike = None) -> None:
+    def __init__(self, *, logits: ArrayLike | None = None, probs: ArrayLike | None = None) -> None:
         exactly_one(type(self).__name__, logits=logits, probs=probs)
         advice = "Pass unconstrained numbers as logits=."
         self.logits = None if logits is None else as_float(logits, "logits")

@@ -6,13 +6,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._numerics import coin
-from jaxobj._numerics.arrays import ArrayLike, as_array, as_float, is_float
-from jaxobj._numerics.checks import NON_NEGATIVE
-from jaxobj._numerics.derivatives import constant, refined, times, with_slopes
-from jaxobj._numerics.deviance import Magnitude, deviance, log_ratio, magnitude
-from jaxobj._numerics.exact import Pair, as_pair, exp_pair, minus_product
-from jaxobj._numerics.stirling import binomial_remainder, factorial_slope
+from jaxobj._core.arrays import as_array, as_float, is_float
+from jaxobj._core.checks import NON_NEGATIVE
+from jaxobj._core.derivatives import constant, refined, times, with_slopes
+from jaxobj._core.types import ArrayLike
+from jaxobj._special import coin
+from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
+from jaxobj._special.exact import Pair, as_pair, exp_pair, minus_product
+from jaxobj._special.stirling import binomial_remainder, factorial_slope
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.bernoulli import Trials
 from jaxobj.distributions.counts import as_counts
@@ -34,7 +35,7 @@ class Binomial(Trials):
     """
 
     def __init__(
-        self, trials: ArrayLike, *, logits: ArrayLike = None, probs: ArrayLike = None
+        self, trials: ArrayLike, *, logits: ArrayLike | None = None, probs: ArrayLike | None = None
     ) -> None:
         rounded, exact = NON_NEGATIVE.parameter(trials, "trials"), as_array(trials, "trials")
         # A Python number stays one, so that a KL can compare two of them while tracing.

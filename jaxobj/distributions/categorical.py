@@ -6,11 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics import softmax
-from jaxobj._numerics.arrays import ArrayLike, as_float, with_rank
-from jaxobj._numerics.checks import NON_NEGATIVE, Shape, class_mask, exactly_one
-from jaxobj._numerics.rows import pick
-from jaxobj._numerics.simplex import Logits, Probs, Rows
+from jaxobj._core.arrays import as_float, with_rank
+from jaxobj._core.checks import NON_NEGATIVE, class_mask, exactly_one
+from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._kernels import softmax
+from jaxobj._kernels.rows import pick
+from jaxobj._kernels.simplex import ClassWeights, Logits, Probs
 from jaxobj.distributions.base import on_support
 from jaxobj.distributions.classes import Classes, class_numbers
 
@@ -32,7 +33,11 @@ class Categorical(Classes):
     """
 
     def __init__(
-        self, *, logits: ArrayLike = None, probs: ArrayLike = None, where: ArrayLike = None
+        self,
+        *,
+        logits: ArrayLike | None = None,
+        probs: ArrayLike | None = None,
+        where: ArrayLike | None = None,
     ) -> None:
         exactly_one("Categorical", logits=logits, probs=probs)
         self.logits = None if logits is None else as_float(logits, "logits")
@@ -58,7 +63,7 @@ class Categorical(Classes):
         assert values is not None
         return values
 
-    def _rows(self, batch: Shape) -> Rows:
+    def _rows(self, batch: Shape) -> ClassWeights:
         values = self._values
         if self.where is not None:
             impossible = 0 if self.logits is None else -jnp.inf
@@ -88,6 +93,6 @@ class Categorical(Classes):
     def _kl_divergence(self, q: Any) -> Array | None:
         return softmax.kl_divergence(*self._pair(q)) if hasattr(q, "_rows") else None
 
-    def _pair(self, q: Any) -> tuple[Rows, Rows]:
+    def _pair(self, q: Any) -> tuple[ClassWeights, ClassWeights]:
         batch = self._batch_with(q)
         return self._rows(batch), q._rows(batch)

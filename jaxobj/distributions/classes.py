@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._numerics.arrays import promote
-from jaxobj._numerics.checks import Shape
+from jaxobj._core.arrays import promote
+from jaxobj._core.types import Shape
 from jaxobj.distributions.base import Distribution
 
 

@@ -4,9 +4,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._numerics.derivatives import constant, refined
-from jaxobj._numerics.deviance import Magnitude
-from jaxobj._numerics.exact import Pair, as_pair, exp_pair
+from jaxobj._core.derivatives import constant, refined
+from jaxobj._special.deviance import Magnitude
+from jaxobj._special.exact import Pair, as_pair, exp_pair
 
 
 def as_counts(x: Array, dtype: np.dtype) -> tuple[Pair, Array]:

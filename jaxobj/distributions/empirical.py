@@ -7,11 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._numerics.arrays import ArrayLike, as_array, promote, working_dtype
-from jaxobj._numerics.checks import NON_NEGATIVE, Shape
-from jaxobj._numerics.derivatives import constant, divide_or_zero, refined, times
-from jaxobj._numerics.deviance import deviance, magnitude
-from jaxobj._numerics.reduction import as_weights, per_count, total_weight, weighted_sum
+from jaxobj._core.arrays import as_array, promote, working_dtype
+from jaxobj._core.checks import NON_NEGATIVE
+from jaxobj._core.derivatives import constant, divide_or_zero, refined, times
+from jaxobj._core.reduction import as_weights, per_count, total_weight, weighted_sum
+from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._special.deviance import deviance, magnitude
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.bernoulli import Bernoulli
 from jaxobj.distributions.categorical import Categorical
@@ -35,7 +36,7 @@ class Empirical(Distribution):
 
     _discrete = True
 
-    def __init__(self, samples: ArrayLike, *, sample_weight: ArrayLike = None) -> None:
+    def __init__(self, samples: ArrayLike, *, sample_weight: ArrayLike | None = None) -> None:
         self.samples = as_array(samples, "samples")
         if not self.samples.ndim or not self.samples.size:
             raise ValueError(

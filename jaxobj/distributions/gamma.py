@@ -6,9 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike
-from jaxobj._numerics.checks import POSITIVE
-from jaxobj._numerics.derivatives import (
+from jaxobj._core.checks import POSITIVE
+from jaxobj._core.derivatives import (
     constant,
     derivative,
     divide,
@@ -16,9 +15,10 @@ from jaxobj._numerics.derivatives import (
     refined,
     with_slopes,
 )
-from jaxobj._numerics.deviance import Magnitude, deviance, exp_excess, log_ratio, magnitude
-from jaxobj._numerics.exact import cross_difference, keep, minus_product
-from jaxobj._numerics.stirling import (
+from jaxobj._core.types import ArrayLike
+from jaxobj._special.deviance import Magnitude, deviance, exp_excess, log_ratio, magnitude
+from jaxobj._special.exact import cross_difference, minus_product, rounded_here
+from jaxobj._special.stirling import (
     HALF_LOG_2PI,
     digamma_remainder,
     factorial_remainder,
@@ -110,7 +110,7 @@ class Gamma(Distribution):
         log_scaled = jnp.log(a) + jnp.log(other_rate) - jnp.log(rate)
         scaled = Magnitude(divide(a * other_rate, rate), log_scaled)
         # The slopes divide by the rate again, and its square may overflow.
-        gap = keep(constant(cross_difference(a, other_rate, b, rate) / rate))
+        gap = rounded_here(constant(cross_difference(a, other_rate, b, rate) / rate))
         gap = refined(scaled.value - b, gap)
         return scaled.value, gap, log_ratio(scaled, magnitude(b), gap)
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.derivatives import divide, refined, with_slopes
-from jaxobj._numerics.deviance import exp_excess, log_ratio, over, ratio
+from jaxobj._core.derivatives import divide, refined, with_slopes
+from jaxobj._special.deviance import divide_by, exp_excess, log_ratio, ratio
 from jaxobj.distributions.location_scale import LocationScale
 
 
@@ -40,7 +40,7 @@ class Laplace(LocationScale):
         if own.given_as_log:
             in_own = own.log, share * ratio(own, other)
         else:
-            in_own = own.value, over(share, other)
+            in_own = own.value, divide_by(share, other)
         return with_slopes(other.log + math.log(2) + pair.distance, in_own, *pair.terms)
 
     def _kl_divergence(self, q: Any) -> Array | None:
@@ -65,10 +65,10 @@ def _compare(p: Laplace, q: Laplace) -> _Comparison:
     side = jnp.where(gap < 0, -1, 1).astype(gap.dtype)  # Unlike sign(), keeps the curvature at 0.
     size, u = side * gap, log_ratio(own, other)
     t = divide(jnp.minimum(size, 1e3 * own.value), own.value)  # exp(−1000) is 0 in any dtype.
-    distance = over(size + own.value * jnp.exp(-t), other)
-    offset = over(
+    distance = divide_by(size + own.value * jnp.exp(-t), other)
+    offset = divide_by(
         jnp.where(t < 1, own.value * exp_excess(-t), size + own.value * jnp.expm1(-t)), other
     )
     in_other = refined(1 - distance, jnp.where(u < 1, -jnp.expm1(u) - offset, 1 - distance))
-    terms = (gap, -side * over(jnp.expm1(-t), other)), (other.log, in_other)
+    terms = (gap, -side * divide_by(jnp.expm1(-t), other)), (other.log, in_other)
     return _Comparison(distance, offset, exp_excess(jnp.log1p(t), 1 + t), terms)

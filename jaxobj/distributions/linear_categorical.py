@@ -8,9 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding, PartitionSpec
 
-from jaxobj._numerics.arrays import ArrayLike, as_float, with_rank, working_dtype
-from jaxobj._numerics.checks import POSITIVE, Shape, class_mask
-from jaxobj._numerics.streaming import map_tokens
+from jaxobj._core.arrays import as_float, with_rank, working_dtype
+from jaxobj._core.checks import POSITIVE, class_mask
+from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._kernels.streaming import map_tokens
 from jaxobj.distributions.categorical import Categorical
 from jaxobj.distributions.classes import Classes
 from jaxobj.distributions.one_hot import OneHot
@@ -42,10 +43,10 @@ class LinearCategorical(Classes):
         self,
         hidden: ArrayLike,
         kernel: ArrayLike,
-        bias: ArrayLike = None,
+        bias: ArrayLike | None = None,
         *,
-        soft_cap: ArrayLike = None,
-        where: ArrayLike = None,
+        soft_cap: ArrayLike | None = None,
+        where: ArrayLike | None = None,
     ) -> None:
         self.hidden, self.kernel = as_float(hidden, "hidden"), as_float(kernel, "kernel")
         self.bias = None if bias is None else as_float(bias, "bias")

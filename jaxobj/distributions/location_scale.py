@@ -5,10 +5,11 @@ from collections.abc import Callable
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._numerics.arrays import ArrayLike, as_float
-from jaxobj._numerics.checks import value_or_log
-from jaxobj._numerics.derivatives import reciprocal, with_slopes
-from jaxobj._numerics.deviance import Magnitude, given_magnitude
+from jaxobj._core.arrays import as_float
+from jaxobj._core.checks import value_or_log
+from jaxobj._core.derivatives import reciprocal, with_slopes
+from jaxobj._core.types import ArrayLike
+from jaxobj._special.deviance import Magnitude, given_magnitude
 from jaxobj.distributions.base import Distribution, on_support
 
 
@@ -16,7 +17,7 @@ class LocationScale(Distribution):
     """A family of the form loc + scale·noise."""
 
     def __init__(
-        self, loc: ArrayLike, scale: ArrayLike = None, *, log_scale: ArrayLike = None
+        self, loc: ArrayLike, scale: ArrayLike | None = None, *, log_scale: ArrayLike | None = None
     ) -> None:
         self.loc = as_float(loc, "loc")
         self.scale, self.log_scale = value_or_log(type(self).__name__, "scale", scale, log_scale)

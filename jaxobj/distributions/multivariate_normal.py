@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike, as_float, promote, with_rank
-from jaxobj._numerics.checks import Shape, common_shape, exactly_one
-from jaxobj._numerics.deviance import Magnitude, magnitude
-from jaxobj._numerics.stirling import HALF_LOG_2PI
+from jaxobj._core.arrays import as_float, promote, with_rank
+from jaxobj._core.checks import common_shape, exactly_one
+from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._special.deviance import Magnitude, magnitude
+from jaxobj._special.stirling import HALF_LOG_2PI
 from jaxobj.distributions.base import Distribution, direct_unless_close, on_support
 from jaxobj.distributions.normal import scale_divergence
 
@@ -35,7 +36,11 @@ class MultivariateNormal(Distribution):
     """
 
     def __init__(
-        self, loc: ArrayLike, *, covariance: ArrayLike = None, scale_tril: ArrayLike = None
+        self,
+        loc: ArrayLike,
+        *,
+        covariance: ArrayLike | None = None,
+        scale_tril: ArrayLike | None = None,
     ) -> None:
         exactly_one("MultivariateNormal", covariance=covariance, scale_tril=scale_tril)
         self.loc = as_float(loc, "loc")

@@ -3,10 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike
-from jaxobj._numerics.checks import NON_NEGATIVE, POSITIVE, value_or_log
-from jaxobj._numerics.derivatives import divide, divide_or_zero, refined, with_slopes
-from jaxobj._numerics.deviance import (
+from jaxobj._core.checks import NON_NEGATIVE, POSITIVE, value_or_log
+from jaxobj._core.derivatives import divide, divide_or_zero, refined, with_slopes
+from jaxobj._core.types import ArrayLike
+from jaxobj._special.deviance import (
     Magnitude,
     deviance,
     exp_excess,
@@ -14,7 +14,7 @@ from jaxobj._numerics.deviance import (
     log_ratio,
     magnitude,
 )
-from jaxobj._numerics.stirling import binomial_remainder, factorial_slope, stirling_error
+from jaxobj._special.stirling import binomial_remainder, factorial_slope, stirling_error
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.counts import as_counts, count_residual
 
@@ -35,7 +35,11 @@ class NegativeBinomial(Distribution):
     _discrete = True
 
     def __init__(
-        self, *, mean: ArrayLike = None, log_mean: ArrayLike = None, concentration: ArrayLike
+        self,
+        *,
+        mean: ArrayLike | None = None,
+        log_mean: ArrayLike | None = None,
+        concentration: ArrayLike,
     ) -> None:
         self.mean, self.log_mean = value_or_log(
             "NegativeBinomial", "mean", mean, log_mean, NON_NEGATIVE

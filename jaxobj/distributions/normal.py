@@ -5,8 +5,8 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.deviance import Magnitude, exp_excess, log_ratio, over, ratio
-from jaxobj._numerics.stirling import HALF_LOG_2PI
+from jaxobj._special.deviance import Magnitude, divide_by, exp_excess, log_ratio, ratio
+from jaxobj._special.stirling import HALF_LOG_2PI
 from jaxobj.distributions.base import direct_unless_close
 from jaxobj.distributions.location_scale import LocationScale
 
@@ -39,7 +39,7 @@ class Normal(LocationScale):
     def _kl_divergence(self, q: Any) -> Array | None:
         if not isinstance(q, Normal):
             return None
-        z = over(self.loc - q.loc, q._scale)
+        z = divide_by(self.loc - q.loc, q._scale)
         return 0.5 * z * z + scale_divergence(self._scale, q._scale)
 
 

@@ -5,13 +5,14 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics import softmax
-from jaxobj._numerics.arrays import ArrayLike, as_array, with_rank, working_dtype
-from jaxobj._numerics.checks import UNIT_INTERVAL, Shape, class_mask, fits, whole_number
-from jaxobj._numerics.derivatives import times
-from jaxobj._numerics.deviance import magnitude
-from jaxobj._numerics.rows import class_index, pick
-from jaxobj._numerics.simplex import Probs, Rows
+from jaxobj._core.arrays import as_array, with_rank, working_dtype
+from jaxobj._core.checks import UNIT_INTERVAL, class_mask, fits, whole_number
+from jaxobj._core.derivatives import times
+from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._kernels import softmax
+from jaxobj._kernels.rows import class_index, pick
+from jaxobj._kernels.simplex import ClassWeights, Probs
+from jaxobj._special.deviance import magnitude
 from jaxobj.distributions.base import Distribution
 from jaxobj.distributions.categorical import Categorical
 from jaxobj.distributions.classes import Classes, class_numbers
@@ -44,7 +45,7 @@ class OneHot(Classes):
         num_classes: int,
         *,
         smoothing: ArrayLike = 0.0,
-        where: ArrayLike = None,
+        where: ArrayLike | None = None,
     ) -> None:
         self.labels = as_array(labels, "labels")
         self._num_classes = whole_number(num_classes, "num_classes", 1)
@@ -113,7 +114,7 @@ class OneHot(Classes):
             labels = jnp.where(pick(spread.astype("int8"), jnp.maximum(labels, 0)) > 0, labels, -1)
         return labels, smoothing, spread
 
-    def _rows(self, batch: Shape, dtype: Any = None) -> Rows:
+    def _rows(self, batch: Shape, dtype: Any = None) -> ClassWeights:
         """Dense probabilities, for the rare uses that need them. All 0 for an impossible label."""
         labels, smoothing, spread = self._columns(batch)
         every = jnp.ones((1,) * len(batch) + (self.num_classes,), bool)

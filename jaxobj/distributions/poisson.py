@@ -5,17 +5,17 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike
-from jaxobj._numerics.checks import NON_NEGATIVE, value_or_log
-from jaxobj._numerics.derivatives import divide_or_zero, refined, with_slopes
-from jaxobj._numerics.deviance import (
+from jaxobj._core.checks import NON_NEGATIVE, value_or_log
+from jaxobj._core.derivatives import divide_or_zero, refined, with_slopes
+from jaxobj._core.types import ArrayLike
+from jaxobj._special.deviance import (
     Magnitude,
     deviance,
     given_magnitude,
     log_ratio,
     magnitude,
 )
-from jaxobj._numerics.stirling import factorial_remainder, factorial_slope
+from jaxobj._special.stirling import factorial_remainder, factorial_slope
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.counts import as_counts, count_residual
 
@@ -34,7 +34,7 @@ class Poisson(Distribution):
 
     _discrete = True
 
-    def __init__(self, *, rate: ArrayLike = None, log_rate: ArrayLike = None) -> None:
+    def __init__(self, *, rate: ArrayLike | None = None, log_rate: ArrayLike | None = None) -> None:
         self.rate, self.log_rate = value_or_log("Poisson", "rate", rate, log_rate, NON_NEGATIVE)
 
     @property

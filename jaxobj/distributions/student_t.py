@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike
-from jaxobj._numerics.checks import POSITIVE
-from jaxobj._numerics.derivatives import constant, derivative, divide, reciprocal, with_slopes
-from jaxobj._numerics.deviance import exp_excess
-from jaxobj._numerics.stirling import HALF_LOG_2PI, stirling_error
+from jaxobj._core.checks import POSITIVE
+from jaxobj._core.derivatives import constant, derivative, divide, reciprocal, with_slopes
+from jaxobj._core.types import ArrayLike
+from jaxobj._special.deviance import exp_excess
+from jaxobj._special.stirling import HALF_LOG_2PI, stirling_error
 from jaxobj.distributions.base import on_support
 from jaxobj.distributions.location_scale import LocationScale
 
@@ -27,7 +27,12 @@ class StudentT(LocationScale):
     """
 
     def __init__(
-        self, df: ArrayLike, loc: ArrayLike, scale: ArrayLike = None, *, log_scale: ArrayLike = None
+        self,
+        df: ArrayLike,
+        loc: ArrayLike,
+        scale: ArrayLike | None = None,
+        *,
+        log_scale: ArrayLike | None = None,
     ) -> None:
         self.df = POSITIVE.parameter(df, "df")
         super().__init__(loc, scale, log_scale=log_scale)

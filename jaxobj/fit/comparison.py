@@ -8,11 +8,13 @@ import optax
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
-from jaxobj._numerics.arrays import PyTree
-from jaxobj._numerics.checks import whole_number
-from jaxobj.fit.solver import Solution, minimize
+from jaxobj._core.checks import whole_number
+from jaxobj._core.compilation import compiled
+from jaxobj._core.data import as_data
+from jaxobj._core.trees import merged, trainable
+from jaxobj._core.types import PyTree
+from jaxobj.fit.minimization import Solution, minimize
 from jaxobj.fit.training import State, shape_of_log_probs, stepper
-from jaxobj.fit.trees import as_data, compiled, merged, trainable
 from jaxobj.fit.weight_decay import require_optimizer, to_l2_coefficient
 from jaxobj.objectives.likelihood import map_objective, mle_objective
 from jaxobj.objectives.objective import Objective

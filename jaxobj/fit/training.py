@@ -8,18 +8,20 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree
-from jaxobj._numerics.checks import whole_number
-from jaxobj._numerics.reduction import total_weight
-from jaxobj.fit.integers import refuse_integer_zeros
-from jaxobj.fit.kinks import has_state, kinked_update, trainable_kinks
-from jaxobj.fit.progress import Progress
-from jaxobj.fit.trees import as_data, compiled, merged, trainable
+from jaxobj._core.checks import whole_number
+from jaxobj._core.compilation import compiled
+from jaxobj._core.data import as_data
+from jaxobj._core.integers import refuse_integer_zeros
+from jaxobj._core.progress import Progress
+from jaxobj._core.reduction import total_weight
+from jaxobj._core.trees import merged, trainable
+from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj.fit.updates import has_state, kinked_update
 from jaxobj.fit.weight_decay import PriorState, require_optimizer
 from jaxobj.objectives.functions import as_objective
 from jaxobj.objectives.likelihood import LikelihoodObjective
 from jaxobj.objectives.minibatch import MinibatchObjective
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.objective import Objective, trainable_kinks
 
 State = tuple[PyTree, optax.OptState]
 Step = Callable[[State, Any], tuple[State, Array]]
@@ -42,7 +44,7 @@ def train(
     *data: Any,
     optimizer: optax.GradientTransformation,
     steps: int,
-    sample_weight: ArrayLike = None,
+    sample_weight: ArrayLike | None = None,
     batch_size: int | None = None,
     shuffle_key: Array | None = None,
     progress: bool = False,
@@ -116,7 +118,7 @@ def stepper(
         kwargs = {"count": share * total_weight(jnp.zeros(()), weights)}
     kinks = trainable_kinks(objective, params)
     refuse_integer_zeros(
-        lambda x: objective._evaluate(x, data, weights, kwargs, smooth=True)[0], params
+        lambda x: objective.evaluate(x, data, weights, kwargs, smooth=True)[0], params
     )
 
     def step(state: State, batch: Any) -> tuple[State, Array]:
@@ -124,7 +126,7 @@ def stepper(
 
         def value_fn(x: PyTree, smooth: bool = False) -> Array:
             whole = merged(x, params)
-            return objective._evaluate(whole, rows, weights, kwargs, smooth=smooth)[0]
+            return objective.evaluate(whole, rows, weights, kwargs, smooth=smooth)[0]
 
         x, opt_state = state
         value, grads = jax.value_and_grad(value_fn)(x, smooth=any(kinks))
@@ -141,7 +143,7 @@ def shape_of_log_probs(
     objective: LikelihoodObjective, params: PyTree, data: tuple[Any, ...]
 ) -> jax.ShapeDtypeStruct:
     """The shape and dtype of what the log-likelihood returns, without computing it."""
-    return jax.eval_shape(lambda: objective._log_probs(params, data, {})[0])
+    return jax.eval_shape(lambda: objective.log_probs(params, data, {})[0])
 
 
 @compiled
@@ -232,7 +234,7 @@ def _take_rows(x: Array, chosen: Array) -> Array:
 
 def _by_row(objective: LikelihoodObjective) -> Callable[..., Array]:
     def loglik(params: PyTree, *data: Any) -> Array:
-        log_probs = objective._log_probs(params, data, {})[0]
+        log_probs = objective.log_probs(params, data, {})[0]
         return log_probs.sum(tuple(range(1, log_probs.ndim)))
 
     return loglik

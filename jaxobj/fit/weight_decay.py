@@ -9,13 +9,14 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree, is_float
-from jaxobj._numerics.checks import NON_NEGATIVE, POSITIVE, Range, is_concrete
-from jaxobj.fit.kinks import has_state, kinked_update, searches_lines
-from jaxobj.fit.trees import merged, trainable
+from jaxobj._core.arrays import is_float
+from jaxobj._core.checks import NON_NEGATIVE, POSITIVE, Range, is_concrete
+from jaxobj._core.trees import merged, trainable
+from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj.fit.updates import has_state, kinked_update, searches_lines
 from jaxobj.objectives.minibatch import as_num_data
-from jaxobj.objectives.objective import scale_kinks
 from jaxobj.priors.densities import GaussianPrior, gaussian_prior
+from jaxobj.priors.kinks import scale_kinks
 from jaxobj.priors.prior import Prior, as_prior
 from jaxobj.priors.selection import Select
 
@@ -50,7 +51,7 @@ def with_prior(
     density, share = as_prior(prior), 1 / POSITIVE.or_nan(as_num_data(num_data))
 
     def penalty(params: PyTree, smooth: bool = False) -> Array:
-        log_density = density._smooth(params) if smooth else density(params)
+        log_density = density.smooth_part(params) if smooth else density(params)
         return -log_density * share.astype(log_density.dtype)
 
     def init(params: PyTree) -> PriorState:
@@ -81,7 +82,7 @@ def with_prior(
             grads,
             pull,
         )
-        kinks = scale_kinks(density._kinks(params), share)
+        kinks = scale_kinks(density.kinks(params), share)
         updates, inner = kinked_update(optimizer, grads, state.inner, params, kinks, **extra)
         return updates, PriorState(inner)
 

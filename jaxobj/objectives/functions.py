@@ -5,8 +5,9 @@ from typing import Any
 
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree, as_float
-from jaxobj._numerics.value import as_pytree
+from jaxobj._core.arrays import as_float
+from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj._core.value import as_pytree
 from jaxobj.objectives.objective import Objective
 
 
@@ -25,11 +26,11 @@ class PlainObjective(Objective):
         self.name = name
         self.has_aux = has_aux
 
-    def _evaluate(
+    def evaluate(
         self,
         params: PyTree,
         data: tuple[Any, ...],
-        sample_weight: ArrayLike,
+        sample_weight: ArrayLike | None,
         kwargs: dict[str, Any],
         *,
         smooth: bool,

@@ -5,13 +5,15 @@ from typing import Any
 
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree, as_float
-from jaxobj._numerics.reduction import as_weights, weighted_sum
-from jaxobj._numerics.value import Value, as_pytree
+from jaxobj._core.arrays import as_float
+from jaxobj._core.reduction import as_weights, weighted_sum
+from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj._core.value import Value, as_pytree
 from jaxobj.information import require_distribution, self_information
 from jaxobj.objectives.objective import Objective
+from jaxobj.priors.kinks import Kinks
 from jaxobj.priors.prior import Prior, as_prior
-from jaxobj.priors.terms import Kinks, add_up
+from jaxobj.priors.terms import add_up
 
 
 def map_objective(
@@ -73,10 +75,10 @@ class LogLikelihood(Value):
         self.model = as_pytree(model, "model")
 
     def __call__(self, params: PyTree, *data: Any, **kwargs: Any) -> Array:
-        q = self._distribution(params, data, kwargs)
+        q = self.distribution(params, data, kwargs)
         return -self_information(q, data[-1])
 
-    def _distribution(self, params: PyTree, data: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def distribution(self, params: PyTree, data: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not data:
             raise TypeError("The observations are missing. Call it as loglik(params, *inputs, y).")
         q = self.model(params, *data[:-1], **kwargs)
@@ -97,25 +99,25 @@ class LikelihoodObjective(Objective):
         self.prior = prior
         self.has_aux = has_aux
 
-    def _evaluate(
+    def evaluate(
         self,
         params: PyTree,
         data: tuple[Any, ...],
-        sample_weight: ArrayLike,
+        sample_weight: ArrayLike | None,
         kwargs: dict[str, Any],
         *,
         smooth: bool,
     ) -> tuple[Array, Any]:
-        log_probs, aux = self._log_probs(params, data, kwargs)
+        log_probs, aux = self.log_probs(params, data, kwargs)
         terms = [weighted_sum(log_probs, as_weights(sample_weight, log_probs.shape))]
         if self.prior is not None:
-            terms.append(self.prior._smooth(params) if smooth else self.prior(params))
+            terms.append(self.prior.smooth_part(params) if smooth else self.prior(params))
         return -add_up(terms), aux
 
-    def _kinks(self, params: PyTree) -> Kinks:
-        return super()._kinks(params) if self.prior is None else self.prior._kinks(params)
+    def kinks(self, params: PyTree) -> Kinks:
+        return super().kinks(params) if self.prior is None else self.prior.kinks(params)
 
-    def _log_probs(
+    def log_probs(
         self, params: PyTree, data: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Array, Any]:
         output, aux = self._split_aux(self.loglik(params, *data, **kwargs), "loglik")

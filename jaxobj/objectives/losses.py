@@ -5,15 +5,18 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._numerics.arrays import ArrayLike, as_array, as_float, is_float, promote
-from jaxobj._numerics.reduction import weighted_mean
+from jaxobj._core.arrays import as_array, as_float, is_float, promote
+from jaxobj._core.reduction import weighted_mean
+from jaxobj._core.types import ArrayLike
 from jaxobj.distributions.base import Distribution
 from jaxobj.distributions.classes import class_numbers
 from jaxobj.distributions.linear_categorical import LinearCategorical
 from jaxobj.information import self_information
 
 
-def nll(q: Any, x: ArrayLike, *, sample_weight: ArrayLike = None, count: ArrayLike = None) -> Array:
+def nll(
+    q: Any, x: ArrayLike, *, sample_weight: ArrayLike | None = None, count: ArrayLike | None = None
+) -> Array:
     """The mean of −q.log_prob(x), reduced as by `weighted_mean`.
 
     `q` is any object with a `log_prob`.
@@ -34,8 +37,8 @@ def mse(
     prediction: ArrayLike,
     target: ArrayLike,
     *,
-    sample_weight: ArrayLike = None,
-    count: ArrayLike = None,
+    sample_weight: ArrayLike | None = None,
+    count: ArrayLike | None = None,
 ) -> Array:
     """The mean over rows of ‖prediction − target‖², reduced as by `weighted_mean`.
 

@@ -5,13 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree
-from jaxobj._numerics.checks import POSITIVE
-from jaxobj._numerics.derivatives import times
-from jaxobj._numerics.reduction import as_count, as_weights, per_count, total_weight, weighted_sum
+from jaxobj._core.checks import POSITIVE
+from jaxobj._core.derivatives import times
+from jaxobj._core.reduction import as_count, as_weights, per_count, total_weight, weighted_sum
+from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj.objectives.likelihood import LikelihoodObjective
-from jaxobj.objectives.objective import Objective, scale_kinks
-from jaxobj.priors.terms import Kinks
+from jaxobj.objectives.objective import Objective
+from jaxobj.priors.kinks import Kinks, scale_kinks
 
 
 def minibatch(objective: LikelihoodObjective, num_data: ArrayLike) -> "MinibatchObjective":
@@ -60,29 +60,29 @@ class MinibatchObjective(Objective):
         self.num_data = num_data
         self.has_aux = objective.has_aux
 
-    def _evaluate(
+    def evaluate(
         self,
         params: PyTree,
         data: tuple[Any, ...],
-        sample_weight: ArrayLike,
+        sample_weight: ArrayLike | None,
         kwargs: dict[str, Any],
         *,
         smooth: bool,
     ) -> tuple[Array, Any]:
         kwargs = dict(kwargs)
         count = as_count(kwargs.pop("count", None))
-        log_probs, aux = self.objective._log_probs(params, data, kwargs)
+        log_probs, aux = self.objective.log_probs(params, data, kwargs)
         weights = as_weights(sample_weight, log_probs.shape)
         _refuse_ambiguity(log_probs, weights, count)
         total, weight = -weighted_sum(log_probs, weights), total_weight(log_probs, weights)
         if (prior := self.objective.prior) is not None:
-            log_prior = prior._smooth(params) if smooth else prior(params)
+            log_prior = prior.smooth_part(params) if smooth else prior(params)
             share = weight / POSITIVE.or_nan(self.num_data.astype(total.dtype))
             total -= times(share, log_prior.astype(total.dtype))
         return per_count(total, weight, count), aux
 
-    def _kinks(self, params: PyTree) -> Kinks:
-        return scale_kinks(self.objective._kinks(params), 1 / POSITIVE.or_nan(self.num_data))
+    def kinks(self, params: PyTree) -> Kinks:
+        return scale_kinks(self.objective.kinks(params), 1 / POSITIVE.or_nan(self.num_data))
 
 
 def _refuse_ambiguity(log_probs: Array, weights: Array | None, count: Array | None) -> None:

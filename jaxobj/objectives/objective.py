@@ -6,9 +6,10 @@ from typing import Any
 import jax
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree
-from jaxobj._numerics.value import Value
-from jaxobj.priors.terms import Kinks
+from jaxobj._core.arrays import is_float
+from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj._core.value import Value
+from jaxobj.priors.kinks import Kinks
 
 
 class Objective(Value, abc.ABC):
@@ -21,24 +22,24 @@ class Objective(Value, abc.ABC):
     has_aux: bool
 
     def __call__(
-        self, params: PyTree, *data: Any, sample_weight: ArrayLike = None, **kwargs: Any
+        self, params: PyTree, *data: Any, sample_weight: ArrayLike | None = None, **kwargs: Any
     ) -> Any:
-        value, aux = self._evaluate(params, data, sample_weight, kwargs, smooth=False)
+        value, aux = self.evaluate(params, data, sample_weight, kwargs, smooth=False)
         return (value, aux) if self.has_aux else value
 
     @abc.abstractmethod
-    def _evaluate(
+    def evaluate(
         self,
         params: PyTree,
         data: tuple[Any, ...],
-        sample_weight: ArrayLike,
+        sample_weight: ArrayLike | None,
         kwargs: dict[str, Any],
         *,
         smooth: bool,
     ) -> tuple[Array, Any]:
-        """The value and the auxiliary output. `smooth` leaves out the terms in `_kinks`."""
+        """The value and the auxiliary output. `smooth` leaves out the terms in `kinks`."""
 
-    def _kinks(self, params: PyTree) -> Kinks:
+    def kinks(self, params: PyTree) -> Kinks:
         return [None] * len(jax.tree.leaves(params))
 
     def _split_aux(self, output: Any, name: str) -> tuple[Any, Any]:
@@ -54,6 +55,7 @@ class Objective(Value, abc.ABC):
         return output, None
 
 
-def scale_kinks(kinks: Kinks, factor: Array) -> Kinks:
-    """The kinks of a multiple of a function."""
-    return [x and x._replace(rate=x.rate * factor.astype(x.rate.dtype)) for x in kinks]
+def trainable_kinks(objective: Objective, params: PyTree) -> Kinks:
+    """The objective's kinks, for the floating leaves alone."""
+    pairs = zip(objective.kinks(params), jax.tree.leaves(params), strict=True)
+    return [kink for kink, leaf in pairs if is_float(leaf)]

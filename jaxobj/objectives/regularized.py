@@ -6,14 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree, promote
-from jaxobj._numerics.checks import NON_NEGATIVE
-from jaxobj._numerics.value import as_pytree
+from jaxobj._core.arrays import promote
+from jaxobj._core.checks import NON_NEGATIVE
+from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj._core.value import as_pytree
 from jaxobj.objectives.functions import as_objective, as_scalar
-from jaxobj.objectives.objective import Objective, scale_kinks
+from jaxobj.objectives.objective import Objective
+from jaxobj.priors.kinks import Kink, Kinks, scale_kinks
 from jaxobj.priors.penalties import Penalty
 from jaxobj.priors.prior import Prior
-from jaxobj.priors.terms import Kink, Kinks
 
 
 def regularized_objective(
@@ -58,28 +59,30 @@ class RegularizedObjective(Objective):
         if self.alpha.ndim:
             raise ValueError(f"alpha has shape {self.alpha.shape}. Pass one; use vmap for many.")
 
-    def _evaluate(
+    def evaluate(
         self,
         params: PyTree,
         data: tuple[Any, ...],
-        sample_weight: ArrayLike,
+        sample_weight: ArrayLike | None,
         kwargs: dict[str, Any],
         *,
         smooth: bool,
     ) -> tuple[Array, Any]:
-        loss, aux = self.loss._evaluate(params, data, sample_weight, kwargs, smooth=smooth)
+        loss, aux = self.loss.evaluate(params, data, sample_weight, kwargs, smooth=smooth)
         penalty = self.penalty
         cost = (
-            penalty._smooth(params) if smooth and isinstance(penalty, Penalty) else penalty(params)
+            penalty.smooth_part(params)
+            if smooth and isinstance(penalty, Penalty)
+            else penalty(params)
         )
         loss, cost = promote((loss, as_scalar(cost, "penalty")))
         return loss + NON_NEGATIVE.or_nan(self.alpha.astype(loss.dtype)) * cost, aux
 
-    def _kinks(self, params: PyTree) -> Kinks:
-        inner = self.loss._kinks(params)
+    def kinks(self, params: PyTree) -> Kinks:
+        inner = self.loss.kinks(params)
         if not isinstance(self.penalty, Penalty):
             return inner
-        own = scale_kinks(self.penalty._kinks(params), NON_NEGATIVE.or_nan(self.alpha))
+        own = scale_kinks(self.penalty.kinks(params), NON_NEGATIVE.or_nan(self.alpha))
         return [_merge(a, b) if a and b else a or b for a, b in zip(inner, own, strict=True)]
 
 

@@ -7,10 +7,12 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree
-from jaxobj._numerics.checks import is_concrete, whole_number
-from jaxobj._numerics.value import Value
-from jaxobj.fit.trees import as_data, compiled, merged, trainable
+from jaxobj._core.checks import is_concrete, whole_number
+from jaxobj._core.compilation import compiled
+from jaxobj._core.data import as_data
+from jaxobj._core.trees import merged, trainable
+from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj._core.value import Value
 from jaxobj.objectives.likelihood import LikelihoodObjective
 from jaxobj.posterior.expansion import (
     FAULTS,
@@ -26,7 +28,7 @@ def laplace_approximation(
     objective: LikelihoodObjective,
     params: PyTree,
     *data: Any,
-    sample_weight: ArrayLike = None,
+    sample_weight: ArrayLike | None = None,
     curvature: str = "hessian",
 ) -> "LaplaceApproximation":
     """Error bars at a minimum of an MLE or MAP objective, for up to 5,000 parameters.

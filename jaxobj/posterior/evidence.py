@@ -9,12 +9,14 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
-from jaxobj._numerics.arrays import ArrayLike, PyTree
-from jaxobj._numerics.checks import is_concrete, whole_number
-from jaxobj._numerics.value import as_pytree
-from jaxobj.fit.solver import minimize
-from jaxobj.fit.trees import as_data, compiled, merged, trainable
-from jaxobj.fit.verdict import ConvergenceWarning
+from jaxobj._core.checks import is_concrete, whole_number
+from jaxobj._core.compilation import compiled
+from jaxobj._core.data import as_data
+from jaxobj._core.trees import merged, trainable
+from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj._core.value import as_pytree
+from jaxobj.fit._solver.verdict import ConvergenceWarning
+from jaxobj.fit.minimization import minimize
 from jaxobj.objectives.likelihood import LikelihoodObjective
 from jaxobj.posterior.expansion import as_problem, evidence_obstacle, expand, require_posterior
 from jaxobj.posterior.search import descend
@@ -38,7 +40,7 @@ def maximize_evidence(
     hyper: PyTree,
     params: PyTree,
     *data: Any,
-    sample_weight: ArrayLike = None,
+    sample_weight: ArrayLike | None = None,
     curvature: str = "hessian",
     max_steps: int = 500,
 ) -> EvidenceMaximum:

@@ -6,13 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._numerics.arrays import PyTree, is_float
-from jaxobj._numerics.stirling import HALF_LOG_2PI
-from jaxobj.fit.curvature import Curvature
-from jaxobj.fit.fisher import has_fisher
-from jaxobj.fit.problem import Problem
-from jaxobj.fit.quadratic import Dense
-from jaxobj.fit.verdict import curves_down
+from jaxobj._core.arrays import is_float
+from jaxobj._core.types import PyTree
+from jaxobj._curvature.fisher import has_fisher
+from jaxobj._curvature.problem import Problem
+from jaxobj._curvature.products import Curvature
+from jaxobj._curvature.quadratic import Dense
+from jaxobj._special.stirling import HALF_LOG_2PI
+from jaxobj.fit._solver.verdict import curves_down
 from jaxobj.objectives.likelihood import LikelihoodObjective
 from jaxobj.objectives.minibatch import MinibatchObjective
 
@@ -125,7 +126,7 @@ def evidence_obstacle(objective: LikelihoodObjective) -> str | None:
     """Why this objective has no evidence, if it has none."""
     if objective.prior is None:
         return "An MLE objective has no prior, and so no evidence. Use map_objective."
-    if not objective.prior._normalized:
+    if not objective.prior.normalized:
         return (
             "The evidence needs a normalised prior, which a plain function is not known to be. "
             "Use gaussian_prior or prior_from(distribution)."

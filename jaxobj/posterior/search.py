@@ -11,11 +11,12 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import optax
 from jax import Array, lax
 
-from jaxobj._numerics.arrays import PyTree
-from jaxobj.fit.problem import Point, choose
-from jaxobj.fit.quadratic import Dense
+from jaxobj._core.types import PyTree
+from jaxobj._curvature.problem import Point
+from jaxobj._curvature.quadratic import Dense
 
 
 class _Search(NamedTuple):
@@ -71,8 +72,8 @@ def descend(
             model=_damped_update(model, step, change),
             radius=jnp.where(good, jnp.clip(2 * length, search.radius, 1), length / 3),
         )
-        point, warm = choose(good, (trial, fitted), (point, search.warm))
-        search = choose(by_sign, after_signs, after_bfgs)
+        point, warm = optax.tree.where(good, (trial, fitted), (point, search.warm))
+        search = optax.tree.where(by_sign, after_signs, after_bfgs)
         return search._replace(point=point, warm=warm, steps=search.steps + 1)
 
     # A gradient of 0 makes the first step 0, so the function is compiled only inside the loop.

@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._numerics.arrays import PyTree
-from jaxobj._numerics.checks import NON_NEGATIVE, POSITIVE, exactly_one, is_concrete
-from jaxobj._numerics.derivatives import divide, reciprocal
-from jaxobj._numerics.stirling import HALF_LOG_2PI
+from jaxobj._core.arrays import cast_like
+from jaxobj._core.checks import NON_NEGATIVE, POSITIVE, exactly_one, is_concrete
+from jaxobj._core.derivatives import divide, reciprocal
+from jaxobj._core.types import PyTree
+from jaxobj._special.stirling import HALF_LOG_2PI
 from jaxobj.distributions.laplace import Laplace
 from jaxobj.information import require_distribution, self_information
+from jaxobj.priors.kinks import Kink, Kinks
 from jaxobj.priors.prior import Prior
 from jaxobj.priors.selection import Select
-from jaxobj.priors.terms import Kink, Kinks, Selective, add_up, as_setting, beside
+from jaxobj.priors.terms import Selective, add_up, as_setting
 
 
 def gaussian_prior(
@@ -126,10 +128,10 @@ class LaplacePrior(Selective, Prior):
         rows = self._leaves(params, loc=self.loc, scale=self.scale)
         return _total(rows, _scaled_distances, lambda x: -jnp.log(x) - math.log(2))
 
-    def _smooth(self, params: PyTree) -> Array:
+    def smooth_part(self, params: PyTree) -> Array:
         return jnp.asarray(0.0)
 
-    def _kinks(self, params: PyTree) -> Kinks:
+    def kinks(self, params: PyTree) -> Kinks:
         if self.scale is None:
             rows = self._leaves(params, loc=self.loc, rate=self.rate)
             return self._place(params, (Kink(NON_NEGATIVE.or_nan(x), loc) for _, loc, x in rows))
@@ -150,11 +152,11 @@ class ElasticNetPrior(Selective, Prior):
         rows = self._leaves(params, loc=None, rate=self.rate, precision=self.precision)
         return _total(rows, cost, _elastic_normalizer)
 
-    def _smooth(self, params: PyTree) -> Array:
+    def smooth_part(self, params: PyTree) -> Array:
         rows = self._leaves(params, loc=None, precision=self.precision)
         return -add_up(_squares(*row) for row in rows)
 
-    def _kinks(self, params: PyTree) -> Kinks:
+    def kinks(self, params: PyTree) -> Kinks:
         rows = self._leaves(params, rate=self.rate)
         return self._place(params, (Kink(NON_NEGATIVE.or_nan(rate), None) for _, rate in rows))
 
@@ -178,12 +180,12 @@ class DistributionPrior(Selective, Prior):
             terms.append(surprise.sum())
         return -add_up(terms)
 
-    def _smooth(self, params: PyTree) -> Array:
+    def smooth_part(self, params: PyTree) -> Array:
         return jnp.asarray(0.0) if isinstance(self.distribution, Laplace) else self(params)
 
-    def _kinks(self, params: PyTree) -> Kinks:
+    def kinks(self, params: PyTree) -> Kinks:
         if not isinstance(self.distribution, Laplace):
-            return super()._kinks(params)
+            return super().kinks(params)
         kink = Kink(_inverse(self.distribution._scale.value), self.distribution.loc)
         return self._place(params, (kink for _ in self._leaves(params)))
 
@@ -218,7 +220,7 @@ def _total(
 
 
 def _offset(w: Array, loc: Array | None) -> Array:
-    return w if loc is None else w - beside(w, loc)
+    return w if loc is None else w - cast_like(w, loc)
 
 
 def _inverse(scale: Array) -> Array:
@@ -228,24 +230,24 @@ def _inverse(scale: Array) -> Array:
 @jax.jit
 def _squares(w: Array, loc: Array | None, precision: Array) -> Array:
     offset = _offset(w, loc)
-    return (0.5 * NON_NEGATIVE.or_nan(beside(w, precision)) * offset * offset).sum()
+    return (0.5 * NON_NEGATIVE.or_nan(cast_like(w, precision)) * offset * offset).sum()
 
 
 @jax.jit
 def _scaled_squares(w: Array, loc: Array | None, scale: Array) -> Array:
-    return 0.5 * jnp.square(divide(_offset(w, loc), POSITIVE.or_nan(beside(w, scale)))).sum()
+    return 0.5 * jnp.square(divide(_offset(w, loc), POSITIVE.or_nan(cast_like(w, scale)))).sum()
 
 
 @jax.jit
 def _distances(w: Array, loc: Array | None, rate: Array) -> Array:
     offset = _offset(w, loc)
-    return (NON_NEGATIVE.or_nan(beside(w, rate)) * offset * jnp.sign(offset)).sum()
+    return (NON_NEGATIVE.or_nan(cast_like(w, rate)) * offset * jnp.sign(offset)).sum()
 
 
 @jax.jit
 def _scaled_distances(w: Array, loc: Array | None, scale: Array) -> Array:
     offset = _offset(w, loc)
-    return divide(offset * jnp.sign(offset), POSITIVE.or_nan(beside(w, scale))).sum()
+    return divide(offset * jnp.sign(offset), POSITIVE.or_nan(cast_like(w, scale))).sum()
 
 
 def _gaussian_normalizer(precision: Array) -> Array:

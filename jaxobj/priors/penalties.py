@@ -3,9 +3,10 @@
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.arrays import PyTree
+from jaxobj._core.types import PyTree
+from jaxobj.priors.kinks import Kink, Kinks
 from jaxobj.priors.selection import Select
-from jaxobj.priors.terms import Kink, Kinks, Selective, add_up
+from jaxobj.priors.terms import Selective, add_up
 
 
 def l2_penalty(select: Select = None) -> "Penalty":
@@ -41,10 +42,10 @@ class L1Penalty(Penalty):
     def __call__(self, params: PyTree) -> Array:
         return add_up((w * jnp.sign(w)).sum() for (w,) in self._leaves(params))
 
-    def _smooth(self, params: PyTree) -> Array:
+    def smooth_part(self, params: PyTree) -> Array:
         return jnp.asarray(0.0)
 
-    def _kinks(self, params: PyTree) -> Kinks:
+    def kinks(self, params: PyTree) -> Kinks:
         return self._place(
             params, (Kink(jnp.ones((), w.dtype), None) for (w,) in self._leaves(params))
         )

@@ -6,11 +6,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._numerics.arrays import PyTree
-from jaxobj._numerics.value import as_pytree
-from jaxobj.priors.paths import leaves_with_paths, show
+from jaxobj._core.paths import leaves_with_paths, show
+from jaxobj._core.types import PyTree
+from jaxobj._core.value import as_pytree
+from jaxobj.priors.kinks import Kinks
 from jaxobj.priors.penalties import Penalty
-from jaxobj.priors.terms import Kinks, Term, add_up
+from jaxobj.priors.terms import Term, add_up
 
 
 class Prior(Term):
@@ -27,7 +28,7 @@ class Prior(Term):
         return self if starts_a_sum else SumPrior(as_prior(other), self)
 
     @property
-    def _normalized(self) -> bool:
+    def normalized(self) -> bool:
         """Whether the density is known to integrate to 1 over the leaves that it covers."""
         return True
 
@@ -45,24 +46,24 @@ class SumPrior(Prior):
         return add_up(part(params) for part in self.parts)
 
     @property
-    def _normalized(self) -> bool:
-        return all(part._normalized for part in self.parts)
+    def normalized(self) -> bool:
+        return all(part.normalized for part in self.parts)
 
-    def _selected(self, params: PyTree) -> list[bool]:
+    def selected(self, params: PyTree) -> list[bool]:
         self._refuse_overlap(params)
-        masks = [part._selected(params) for part in self.parts]
+        masks = [part.selected(params) for part in self.parts]
         return [any(flags) for flags in zip(*masks, strict=True)]
 
-    def _smooth(self, params: PyTree) -> Array:
+    def smooth_part(self, params: PyTree) -> Array:
         self._refuse_overlap(params)
-        return add_up(part._smooth(params) for part in self.parts)
+        return add_up(part.smooth_part(params) for part in self.parts)
 
-    def _kinks(self, params: PyTree) -> Kinks:
-        each = zip(*(part._kinks(params) for part in self.parts), strict=True)
+    def kinks(self, params: PyTree) -> Kinks:
+        each = zip(*(part.kinks(params) for part in self.parts), strict=True)
         return [next(filter(None, kinks), None) for kinks in each]
 
     def _refuse_overlap(self, params: PyTree) -> None:
-        masks = [x._selected(params) for x in self.parts if not isinstance(x, FunctionPrior)]
+        masks = [x.selected(params) for x in self.parts if not isinstance(x, FunctionPrior)]
         rows = zip(leaves_with_paths(params), *masks, strict=True)
         if twice := [path for (path, _), *flags in rows if sum(flags) > 1]:
             raise ValueError(
@@ -87,10 +88,10 @@ class FunctionPrior(Prior):
         return value
 
     @property
-    def _normalized(self) -> bool:
+    def normalized(self) -> bool:
         return False
 
-    def _selected(self, params: PyTree) -> list[bool]:
+    def selected(self, params: PyTree) -> list[bool]:
         raise TypeError(
             "A plain function does not say which leaves it covers, so it has no mask. Build the "
             "prior with prior_from(distribution, select=...)."

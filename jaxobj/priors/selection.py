@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxobj._numerics.arrays import PyTree, is_float
-from jaxobj.priors.paths import Path, leaves_with_paths, show, spread
+from jaxobj._core.arrays import is_float
+from jaxobj._core.paths import Path, leaves_with_paths, show, spread
+from jaxobj._core.types import PyTree
 
 Select = Any
 """`None`, a glob, a list of globs, a prefix tree of bools, or a function that returns one."""

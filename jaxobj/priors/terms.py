@@ -5,33 +5,21 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._numerics.arrays import PyTree, as_array, as_float, is_float, promote, working_dtype
-from jaxobj._numerics.checks import Range, fits
-from jaxobj._numerics.value import Value
-from jaxobj.priors.paths import leaves_with_paths, show, spread
+from jaxobj._core.arrays import as_array, as_float, promote
+from jaxobj._core.checks import Range, fits
+from jaxobj._core.paths import leaves_with_paths, show, spread
+from jaxobj._core.trees import float_arrays
+from jaxobj._core.types import PyTree
+from jaxobj._core.value import Value
+from jaxobj.priors.kinks import Kink, Kinks
 from jaxobj.priors.selection import Select, as_selection
-
-
-class Kink(NamedTuple):
-    """The term Σ rate·|w − loc| that a function adds to the objective for one leaf."""
-
-    rate: Array
-    loc: Array | None  # None is known to be 0
-
-    @property
-    def center(self) -> Array | float:
-        return 0.0 if self.loc is None else self.loc
-
-
-Kinks = list[Kink | None]
-"""An entry for each leaf of the parameters."""
 
 
 class Term(Value, abc.ABC):
@@ -45,16 +33,16 @@ class Term(Value, abc.ABC):
 
     def mask(self, params: PyTree) -> PyTree:
         """A tree of bools like `params`, True where this applies. It serves as optax's `mask=`."""
-        return jax.tree.unflatten(jax.tree.structure(params), self._selected(params))
+        return jax.tree.unflatten(jax.tree.structure(params), self.selected(params))
 
     @abc.abstractmethod
-    def _selected(self, params: PyTree) -> list[bool]: ...
+    def selected(self, params: PyTree) -> list[bool]: ...
 
-    def _smooth(self, params: PyTree) -> Array:
+    def smooth_part(self, params: PyTree) -> Array:
         """The function without its kinks, up to a constant."""
         return self(params)
 
-    def _kinks(self, params: PyTree) -> Kinks:
+    def kinks(self, params: PyTree) -> Kinks:
         return [None] * len(jax.tree.leaves(params))
 
 
@@ -66,12 +54,12 @@ class Selective(Term):
     def __init__(self, select: Select) -> None:
         self.selection = as_selection(select)
 
-    def _selected(self, params: PyTree) -> list[bool]:
+    def selected(self, params: PyTree) -> list[bool]:
         return self.selection.of(params)
 
     def _leaves(self, params: PyTree, **settings: PyTree) -> list[tuple[Any, ...]]:
         """Each selected leaf, followed by its share of each of the prefix trees `settings`."""
-        found, chosen = leaves_with_paths(params), self._selected(params)
+        found, chosen = leaves_with_paths(params), self.selected(params)
         paths = [path for path, _ in found]
         columns = []
         for name, tree in settings.items():
@@ -86,7 +74,7 @@ class Selective(Term):
 
     def _place(self, params: PyTree, kinks: Iterable[Kink]) -> Kinks:
         remaining = iter(kinks)
-        return [next(remaining) if used else None for used in self._selected(params)]
+        return [next(remaining) if used else None for used in self.selected(params)]
 
 
 def as_setting(tree: PyTree, name: str, allowed: Range | None = None) -> PyTree:
@@ -101,19 +89,6 @@ def as_setting(tree: PyTree, name: str, allowed: Range | None = None) -> PyTree:
         return as_float(leaf, name) if allowed is None else allowed.parameter(leaf, name)
 
     return jax.tree.map(convert, tree)
-
-
-def float_arrays(params: PyTree) -> PyTree:
-    """Makes the floating leaves arrays. Python floats take the working dtype of the others."""
-    params = jax.tree.map(lambda x: as_array(x, "params") if is_float(x) else x, params)
-    dtype = working_dtype(params)
-    return jax.tree.map(lambda x: x.astype(dtype) if is_float(x) and x.weak_type else x, params)
-
-
-def beside(leaf: Array, setting: Array) -> Array:
-    """A setting in the leaf's dtype, and ready to broadcast against it."""
-    setting = setting.astype(leaf.dtype)
-    return jnp.broadcast_to(setting, leaf.shape) if setting.ndim else setting
 
 
 def add_up(terms: Iterable[Array]) -> Array:

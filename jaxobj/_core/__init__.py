@@ -1,0 +1,1 @@
+"""What every layer uses: the pytree base, trees, conversion, checks and the reduction."""

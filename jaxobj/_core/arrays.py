@@ -1,0 +1,95 @@
+"""From what users pass to JAX arrays of one working dtype."""
+
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj._core.types import ArrayLike, PyTree
+
+Tree = TypeVar("Tree")
+
+
+def as_array(x: ArrayLike, name: str) -> Array:
+    """Converts an array-like of real numbers or bools, or says why it cannot."""
+    if isinstance(x, list | tuple) and any(isinstance(v, Array) for v in jax.tree.leaves(x)):
+        x = jnp.asarray(x)
+    elif not isinstance(x, Array | bool | int | float):
+        x = _as_numpy(x, name)
+    if jnp.iscomplexobj(x):
+        raise TypeError(f"{name} is complex. Pass its real and imaginary parts separately.")
+    if not isinstance(x, Array) and np.issubdtype(np.asarray(x).dtype, np.integer):
+        # Without x64 JAX would wrap these around, and a huge count would become a small one.
+        limit = np.iinfo(jnp.result_type(int))
+        if np.any(x > limit.max) or np.any(x < limit.min):
+            x = np.asarray(x, float)
+    return jnp.asarray(x)
+
+
+def as_float(x: ArrayLike, name: str) -> Array:
+    """As `as_array`. Integers become weak floats, which never widen a float32 beside them."""
+    x = as_array(x, name)
+    if is_float(x):
+        return x
+    with jax.numpy_dtype_promotion("standard"):
+        return x * 1.0
+
+
+def is_float(x: Any) -> bool:
+    """Whether `x` is a Python float or an array of floats."""
+    return isinstance(x, float) or (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating))
+
+
+def working_dtype(tree: PyTree) -> np.dtype:
+    """float32, or float64 if a leaf is. With no float array at all, JAX's default float."""
+    types = [jax.typeof(leaf) for leaf in jax.tree.leaves(tree) if is_float(leaf)]
+    sizes = [kind.dtype.itemsize for kind in types if not kind.weak_type]
+    if not sizes:
+        return jnp.result_type(float)
+    return np.dtype(np.float64 if max(sizes) == 8 else np.float32)
+
+
+def promote(tree: Tree) -> Tree:
+    """Casts the floating leaves of a tree of arrays to their working dtype."""
+    dtype = working_dtype(tree)
+    return jax.tree.map(lambda x: jnp.asarray(x).astype(dtype) if is_float(x) else x, tree)
+
+
+def with_rank(tree: Tree, rank: int) -> Tree:
+    """Gives every leaf leading axes of size 1, since implicit rank promotion may be an error."""
+    return jax.tree.map(lambda x: jnp.expand_dims(x, tuple(range(rank - x.ndim))), tree)
+
+
+def align(tree: Tree) -> Tree:
+    """Brings the leaves to one working dtype and one rank, ready for elementwise arithmetic."""
+    return with_rank(promote(tree), max(x.ndim for x in jax.tree.leaves(tree)))
+
+
+def cast_like(leaf: Array, setting: Array) -> Array:
+    """A setting in the leaf's dtype, and ready to broadcast against it."""
+    setting = setting.astype(leaf.dtype)
+    return jnp.broadcast_to(setting, leaf.shape) if setting.ndim else setting
+
+
+def _as_numpy(x: Any, name: str) -> np.ndarray:
+    try:
+        array = np.asarray(x)
+        if array.dtype == object and hasattr(x, "to_numpy"):  # pandas: mixed or nullable columns
+            array = x.to_numpy(dtype=float, na_value=np.nan)
+        elif isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
+            # What lies under the mask is not data.
+            array = np.ma.filled(x.astype(np.result_type(x.dtype, np.float32)), np.nan)
+        elif array.dtype == object and array.ndim:
+            array = array.astype(float)
+    except (TypeError, ValueError) as error:
+        raise TypeError(
+            f"{name} must be a rectangular array of numbers ({error}). Encode text as numbers."
+        ) from None
+    if array.dtype.kind in "OSUMm":
+        raise TypeError(
+            f"{name} must hold numbers, but got {type(x).__name__} of dtype {array.dtype}. "
+            "Encode text and dates as numbers."
+        )
+    return array

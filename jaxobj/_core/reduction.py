@@ -1,0 +1,85 @@
+"""The one rule by which observations are weighted and reduced."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._core.arrays import as_array, as_float, working_dtype
+from jaxobj._core.checks import NON_NEGATIVE
+from jaxobj._core.derivatives import divide_or_zero, times
+from jaxobj._core.types import ArrayLike, Shape
+
+
+def weighted_mean(
+    values: ArrayLike, *, sample_weight: ArrayLike | None = None, count: ArrayLike | None = None
+) -> Array:
+    """Σ sample_weight·values / count, the reduction behind every loss in jaxobj.
+
+    Args:
+        values: One entry for each observation.
+        sample_weight: Non-negative frequencies or a boolean mask, of exactly the values' shape.
+            A zero weight removes an observation, even a NaN or infinite one.
+        count: The divisor; by default the total weight. When it is 0 so are the mean and its
+            gradient. Give each piece of a split batch the whole batch's count, and the pieces
+            add up.
+
+    Examples:
+        >>> print(weighted_mean([1.0, 3.0, float("nan")], sample_weight=[1, 3, 0]))
+        2.5
+    """
+    values = as_float(values, "values")
+    return _mean(values, as_weights(sample_weight, values.shape), as_count(count))
+
+
+def as_weights(sample_weight: ArrayLike | None, shape: Shape) -> Array | None:
+    """Converts weights, which must have one entry for each observation."""
+    if sample_weight is None:
+        return None
+    weights = as_array(sample_weight, "sample_weight")
+    if weights.shape != shape:
+        raise ValueError(
+            f"sample_weight has shape {weights.shape} but the observations have shape {shape}. "
+            "Give one weight for each observation, with jnp.broadcast_to if they repeat."
+        )
+    if not shape:
+        NON_NEGATIVE.parameter(sample_weight, "sample_weight")
+    return weights
+
+
+def as_count(count: ArrayLike | None) -> Array | None:
+    """Converts the divisor of a mean."""
+    if count is None:
+        return None
+    count = NON_NEGATIVE.parameter(count, "count")
+    if count.ndim:
+        raise ValueError(f"count has shape {count.shape}. Pass one number: the total weight.")
+    return count
+
+
+def weighted_sum(values: Array, weights: Array | None, axis: int | None = None) -> Array:
+    """Σ weights·values, in the values' working dtype."""
+    values = values.astype(working_dtype(values))
+    if weights is None:
+        return values.sum(axis)
+    if weights.dtype == bool:
+        return jnp.where(weights, values, 0).sum(axis)
+    return times(NON_NEGATIVE.or_nan(weights.astype(values.dtype)), values).sum(axis)
+
+
+def total_weight(values: Array, weights: Array | None) -> Array:
+    """How many observations the values stand for."""
+    dtype = working_dtype(values)
+    if weights is None:
+        return jnp.asarray(values.size, dtype)
+    return NON_NEGATIVE.or_nan(weights.astype(dtype)).sum()
+
+
+def per_count(total: Array, weight: Array, count: Array | None) -> Array:
+    """total / count, where the count defaults to the total weight."""
+    divisor = weight if count is None else NON_NEGATIVE.or_nan(count.astype(total.dtype))
+    return divide_or_zero(total, divisor)
+
+
+@jax.jit
+def _mean(values: Array, weights: Array | None, count: Array | None) -> Array:
+    return per_count(weighted_sum(values, weights), total_weight(values, weights), count)

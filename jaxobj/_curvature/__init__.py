@@ -1,0 +1,1 @@
+"""An objective as a function of one flat vector, and its curvature."""

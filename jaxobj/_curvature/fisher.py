@@ -1,0 +1,86 @@
+"""The Fisher matrix, from the library's own KL.
+
+It is the Hessian of KL(q‖q′) at q′ = q, with q′ following the model's Jacobian. So one piece of
+code gives Gauss-Newton's matrix for least squares, and IRLS's for a GLM.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxobj._core.arrays import promote
+from jaxobj._core.derivatives import derivative
+from jaxobj._core.trees import merged, trainable
+from jaxobj._curvature.problem import Problem
+from jaxobj.distributions.base import Distribution
+from jaxobj.distributions.classes import Classes
+from jaxobj.distributions.empirical import Empirical
+from jaxobj.distributions.multivariate_normal import MultivariateNormal
+from jaxobj.information import closed_form, kl_divergence
+from jaxobj.objectives.likelihood import LogLikelihood
+
+
+def has_fisher(problem: Problem) -> bool:
+    """Whether the objective shows its model, and the model's family has a closed-form KL."""
+
+    def self_divergence(x: Array) -> Array | None:
+        q = _model(problem, x, problem.data)
+        parametric = isinstance(q, Distribution) and not isinstance(q, Empirical)
+        return closed_form("kl_divergence", q, q) if parametric else None
+
+    return jax.eval_shape(self_divergence, problem.start) is not None
+
+
+def local_divergence(problem: Problem, x: Array, data: tuple[Any, ...]) -> Callable[[Array], Array]:
+    """A function of a step from `x`, whose Hessian at 0 is each observation's Fisher matrix."""
+
+    def floats(x: Array) -> tuple[Distribution, Distribution]:
+        q = _model(problem, x, data)
+        return trainable(q), q
+
+    # Transposing reverse mode gives the Jacobian of a model that has no forward mode.
+    outputs, pull, q = jax.vjp(floats, x, has_aux=True)
+    push = jax.linear_transpose(pull, outputs)
+    elementwise = not isinstance(q, Classes | MultivariateNormal)
+    divergence = _elementwise_divergence(q) if elementwise else _divergence(q)
+    return lambda step: divergence(push((step,))[0])
+
+
+def _model(problem: Problem, x: Array, data: tuple[Any, ...]) -> Any:
+    """The model's distribution, or `None` if the objective does not show one."""
+    loglik = getattr(problem.objective, "loglik", None)
+    if not isinstance(loglik, LogLikelihood):
+        return None
+    return loglik.distribution(problem.params(x), data, {})
+
+
+def _divergence(q: Distribution) -> Callable[[Distribution], Array]:
+    """KL(q‖q + change), where the change is a tree like q's floating leaves."""
+    return lambda change: kl_divergence(q, merged(jax.tree.map(jnp.add, trainable(q), change), q))
+
+
+def _elementwise_divergence(q: Distribution) -> Callable[[Distribution], Array]:
+    """KL(q‖q + change) to second order, for a family whose parameters are scalars.
+
+    Its coefficients are found once, and then cost one product for each direction tried.
+    """
+    leaves, structure = jax.tree.flatten(trainable(q))
+    leaves = [jnp.broadcast_to(leaf, q.batch_shape) for leaf in promote(leaves)]
+    slopes = jax.grad(lambda moved: kl_divergence(q, merged(structure.unflatten(moved), q)).sum())
+    fisher = [
+        derivative(lambda leaf, i=i: slopes([*leaves[:i], leaf, *leaves[i + 1 :]]))(leaves[i])
+        for i in range(len(leaves))
+    ]
+    # XLA would recompute a chain of cheap operations for each direction, but stores a quotient.
+    one = lax.optimization_barrier(jnp.ones((), leaves[0].dtype))
+    fisher = jax.tree.map(lambda coefficient: coefficient / one, fisher)
+
+    def divergence(change: Distribution) -> Array:
+        steps = [jnp.broadcast_to(step, q.batch_shape) for step in promote(jax.tree.leaves(change))]
+        pairs = ((i, j) for i in range(len(steps)) for j in range(len(steps)))
+        return jnp.asarray(sum(0.5 * fisher[i][j] * steps[i] * steps[j] for i, j in pairs))
+
+    return divergence

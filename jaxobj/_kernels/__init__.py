@@ -1,0 +1,1 @@
+"""Row kernels, tiling and the streamed head, laid out for the machine that runs them."""

@@ -1,1 +1,0 @@
-"""Stable primitives, input checks and the weighted reduction, each written once."""

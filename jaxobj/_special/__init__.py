@@ -1,0 +1,1 @@
+"""Elementwise functions that keep their digits, and exact arithmetic."""

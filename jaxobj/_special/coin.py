@@ -1,0 +1,117 @@
+"""The probability of a success, held as a logit or as itself."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._core.checks import UNIT_INTERVAL
+from jaxobj._core.derivatives import constant, divide_or_zero, refined, times, with_slopes
+from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
+from jaxobj._special.series import log1p_of_fraction
+
+
+class Coin(NamedTuple):
+    """Both outcomes' probabilities, each accurate however small it is."""
+
+    parameter: Array
+    is_logit: bool
+    success: Magnitude
+    failure: Magnitude
+
+    def log_odds(self) -> Array:
+        """log(success / failure)."""
+        if self.is_logit:
+            return self.parameter
+        return log_ratio(self.success, self.failure, 2 * self.parameter - 1)
+
+    def log_likelihood(self, successes: Array, failures: Array) -> Array:
+        """successes·log p + failures·log(1 − p)."""
+        return times(successes, self.success.log) + times(failures, self.failure.log)
+
+    def score(self, successes: Array, failures: Array, residual: Array | None = None) -> Array:
+        """The slope of `log_likelihood` in the parameter.
+
+        Its two terms cancel at the best fit. An accurate `residual`, the successes less their
+        expectation, avoids that.
+        """
+        p, not_p = self.success.value, self.failure.value
+        if self.is_logit:
+            plain = successes * not_p - failures * p
+            return plain if residual is None else refined(plain, residual)
+        plain = divide_or_zero(successes, p) - divide_or_zero(failures, not_p)
+        if residual is None:
+            return plain
+        return refined(plain, jnp.where(p * not_p == 0, plain, residual / (p * not_p)))
+
+    def rules_out(self, successes: Array, failures: Array) -> Array:
+        """Whether the outcome has probability 0."""
+        never, always = (-jnp.inf, jnp.inf) if self.is_logit else (0, 1)
+        return (
+            jnp.where(self.parameter == never, successes, 0)
+            + jnp.where(self.parameter == always, failures, 0)
+            > 0
+        )
+
+    def chain(self, slope: Array) -> tuple[Array, Array]:
+        """The `with_slopes` term for a slope in the probability. An infinite one counts as 0."""
+        certain = jnp.isinf(self.success.log - self.failure.log)  # Here NaN is inf − inf.
+        slope = jnp.where(jnp.isinf(slope) | (certain & jnp.isnan(slope)), 0, slope)
+        if self.is_logit:
+            slope *= self.success.value * self.failure.value
+        return self.parameter, slope
+
+
+def coin(logits: Array | None, probs: Array | None) -> Coin:
+    """Builds a coin from either form. A probability outside [0, 1] gives NaN."""
+    if logits is None:
+        assert probs is not None
+        p = UNIT_INTERVAL.or_nan(probs)
+        log_not_p = jnp.where(p == 1, -jnp.inf, jnp.log1p(-jnp.where(p == 1, 0, p)))
+        return Coin(p, False, magnitude(p), Magnitude(1 - p, log_not_p))
+    # `where` picks one smooth branch at 0, where abs and maximum have a kink.
+    likely = logits >= 0
+    odds = jnp.exp(jnp.where(likely, -logits, logits))
+    larger, log_larger = 1 / (1 + odds), -log1p_of_fraction(odds)
+    success = Magnitude(
+        jnp.where(likely, 1, odds) * larger, jnp.where(likely, 0, logits) + log_larger
+    )
+    failure = Magnitude(
+        jnp.where(likely, odds, 1) * larger, jnp.where(likely, -logits, 0) + log_larger
+    )
+    return Coin(logits, True, success, failure)
+
+
+def cross_entropy(p: Coin, q: Coin) -> Array:
+    """−p·log q − (1 − p)·log(1 − q)."""
+    value = -q.log_likelihood(p.success.value, p.failure.value)
+    return _with_pair_slopes(value, p, q, -q.log_odds())
+
+
+def kl_divergence(p: Coin, q: Coin) -> Array:
+    """The KL, as the two outcomes' deviances."""
+    gap = _gap(p, q)
+    up, down = log_ratio(q.success, p.success, gap), log_ratio(q.failure, p.failure, -gap)
+    value = deviance(p.success.value, q.success.value, up)
+    value += deviance(p.failure.value, q.failure.value, down)
+    odds_ratio = p.parameter - q.parameter if p.is_logit and q.is_logit else down - up
+    return _with_pair_slopes(value, p, q, odds_ratio)
+
+
+def _with_pair_slopes(value: Array, p: Coin, q: Coin, slope_in_p: Array) -> Array:
+    slope_in_q = -q.score(p.success.value, p.failure.value, -_gap(p, q))
+    terms = p.chain(slope_in_p), (q.parameter, slope_in_q)
+    return with_slopes(value, *terms, where=value != jnp.inf)
+
+
+def _gap(p: Coin, q: Coin) -> Array:
+    """q − p, from whichever side loses no digits."""
+    by_success, by_failure = q.success.value - p.success.value, p.failure.value - q.failure.value
+    gap = jnp.where(p.success.value < 0.5, by_success, by_failure)
+    if p.is_logit and q.is_logit:
+        step = q.parameter - p.parameter
+        close = p.success.value * q.failure.value * jnp.expm1(step)
+        gap = jnp.where(jnp.abs(step) < 1, close, gap)
+    elif not p.is_logit and not q.is_logit:
+        gap = by_success
+    return constant(gap)

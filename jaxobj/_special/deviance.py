@@ -1,0 +1,75 @@
+"""The logarithm of a ratio, and the deviance: the two pieces that every KL is made of."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._core.checks import POSITIVE, Range
+from jaxobj._core.derivatives import constant, divide, reciprocal, refined, times, with_slopes
+from jaxobj._special.series import SERIES_RADIUS, exp_tail
+
+
+class Magnitude(NamedTuple):
+    """A non-negative number and its logarithm, which survives when the number underflows."""
+
+    value: Array
+    log: Array
+    given_as_log: bool = False
+
+
+def magnitude(value: Array) -> Magnitude:
+    """Pairs a number with its logarithm. That of 0 is −inf, with zero gradient."""
+    zero = value == 0
+    return Magnitude(value, jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, value))))
+
+
+def given_magnitude(value: Array | None, log: Array | None, allowed: Range = POSITIVE) -> Magnitude:
+    """A parameter given in either form; NaN if it is out of range."""
+    if log is not None:
+        return Magnitude(jnp.exp(log), log, given_as_log=True)
+    assert value is not None
+    return magnitude(allowed.or_nan(value))
+
+
+def divide_by(x: Array, b: Magnitude) -> Array:
+    """x / b. The slope in a given logarithm skips that in `b`, which can overflow on the way."""
+    value = divide(x, b.value)
+    if not b.given_as_log:
+        return value
+    return with_slopes(value, (x, reciprocal(b.value)), (b.log, -value))
+
+
+def ratio(a: Magnitude, b: Magnitude) -> Array:
+    """a / b, with the care of `divide_by` on both sides."""
+    value = divide_by(a.value, b)
+    return with_slopes(value, (a.log, value), (b.log, -value)) if a.given_as_log else value
+
+
+def log_ratio(a: Magnitude, b: Magnitude, gap: Array | None = None) -> Array:
+    """log(a / b), to a few units of rounding however close the two are.
+
+    Pass `gap`, which is a − b, if it is known more precisely than `a` and `b` are.
+    """
+    by_logs = a.log - b.log
+    if gap is None and a.given_as_log and b.given_as_log:
+        return by_logs
+    gap = constant(a.value - b.value if gap is None else gap)
+    excess = jnp.abs(gap) / constant(jnp.minimum(a.value, b.value))
+    by_gap = jnp.where(gap < 0, -1, 1).astype(gap.dtype) * jnp.log1p(excess)
+    return refined(by_logs, jnp.where(jnp.isfinite(excess), by_gap, by_logs))
+
+
+def deviance(p: Array, q: Array, u: Array) -> Array:
+    """p·log(p/q) − p + q, given u = log(q/p). It is never negative, and is q when p is 0.
+
+    Summed over outcomes it is a KL with no terms to cancel. With a count for `p` and its mean
+    for `q` it is the part of a count's log-probability that depends on the mean.
+    """
+    near = jnp.abs(u) < SERIES_RADIUS
+    return jnp.where(near, p * exp_tail(jnp.where(near, u, 0)), q - p - times(p, u))
+
+
+def exp_excess(u: Array, exp_u: Array | None = None) -> Array:
+    """eᵘ − 1 − u. Pass `exp_u` if it is at hand: exp would magnify the rounding of a large u."""
+    return deviance(jnp.ones_like(u), jnp.exp(u) if exp_u is None else exp_u, u)

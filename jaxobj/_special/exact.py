@@ -1,0 +1,99 @@
+"""Differences that stay accurate when nearly all of their digits cancel.
+
+A count of 1e8 differs from its mean in the fifth digit, so a rounded mean leaves float32 three
+digits of the difference that the likelihood depends on. Here a number may be a `Pair` of floats.
+Only exact products are formed, so a compiler's fused multiply-add cannot change a result.
+None of this is meant to be differentiated.
+"""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxobj._special.series import exp_tail
+
+
+class Pair(NamedTuple):
+    """The number high + low, where `low` is what rounding to `high` lost."""
+
+    high: Array
+    low: Array
+
+    def minus(self, other: "Pair") -> "Pair":
+        """The difference of two pairs."""
+        high, low = difference(self.high, other.high)
+        return difference(high, other.low - self.low - low)
+
+
+def as_pair(x: Array, dtype: np.dtype) -> Pair:
+    """Casts to `dtype` without loss: float32 alone cannot hold every integer above 2²⁴."""
+    high = x.astype(dtype)
+    if x.dtype.itemsize < 4 or not jnp.issubdtype(x.dtype, jnp.integer):
+        return Pair(high, jnp.zeros_like(high))
+    upper = x >> 16 << 16  # Each half of the bits fits in a float.
+    return Pair(high, (upper.astype(dtype) - high) + (x - upper).astype(dtype))
+
+
+def difference(a: Array, b: Array) -> Pair:
+    """a − b, exactly (Knuth's two-sum). `low` is 0 where the difference is not finite."""
+    high = rounded_here(a - b)
+    minus_b = rounded_here(high - a)
+    low = (a - rounded_here(high - minus_b)) - rounded_here(b + minus_b)
+    return Pair(high, jnp.where(jnp.isfinite(low), low, 0))
+
+
+def minus_product(x: Array, a: Array, b: Array) -> Array:
+    """x − a·b, without rounding the product (Dekker's splitting)."""
+    for term in _partial_products(a, b):
+        x = rounded_here(x - term)
+    return x
+
+
+def cross_difference(a: Array, b: Array, c: Array, d: Array) -> Array:
+    """a·b − c·d, without rounding either product."""
+    first, second, third, _ = _partial_products(a, b)
+    near_both = first + second + third
+    return minus_product(near_both, c, d) - minus_product(near_both, a, b)
+
+
+def exp_pair(x: Array) -> Pair:
+    """eˣ, with about two more digits than one float holds."""
+    info = jnp.finfo(x.dtype)
+    octave = jnp.round(x / math.log(2))
+    # x − octave·log 2, with log 2 in two short parts whose multiples are exact, and a remainder.
+    reduced = rounded_here(x - octave * (355 / 512))
+    reduced = difference(reduced, octave * (-3560 / 2**24))
+    r, rest = _split(reduced.high)
+    rest += reduced.low - octave * -1.904654299957768e-09
+    # eʳ = 1 + r + r²/2 + tail. The first three are exact and the tail is below 0.008.
+    head = _split(1 + r).high
+    lost = r - rounded_here(head - 1)
+    high, low = difference(head, -r * r / 2)
+    low += lost + exp_tail(r, start=3)
+    low += (high + low) * (rest + rest * rest / 2 + rest * rest * rest / 6)
+    high, low = difference(high, -low)
+    bits = (octave.astype(f"int{info.bits}") + (info.maxexp - 1)) << info.nmant
+    power = lax.bitcast_convert_type(bits, x.dtype)
+    in_range = jnp.abs(octave) < info.maxexp - 2
+    return Pair(jnp.where(in_range, high * power, jnp.exp(x)), jnp.where(in_range, low * power, 0))
+
+
+def rounded_here(x: Array) -> Array:
+    """Does nothing, but XLA will not regroup (x + a) + b or (x / a) / b across it."""
+    info = jnp.finfo(x.dtype)
+    return lax.reduce_precision(x, info.nexp, info.nmant)
+
+
+def _partial_products(a: Array, b: Array) -> list[Array]:
+    """Four exact products that add up to a·b, the largest first."""
+    return [i * j for i in _split(a) for j in _split(b)]
+
+
+def _split(x: Array) -> Pair:
+    """The upper and lower halves of the significand."""
+    info = jnp.finfo(x.dtype)
+    high = lax.reduce_precision(x, info.nexp, (info.nmant + 1) // 2 - 1)
+    return Pair(high, x - high)

@@ -1,0 +1,34 @@
+"""Polynomials, cut to the precision of their argument."""
+
+import math
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._core.derivatives import refined
+
+SERIES_RADIUS = 0.5
+"""Below this, eᵘ − 1 − u needs its series. Above it, cancellation costs less than one digit."""
+
+
+def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+    """Σ coefficients[k]·xᵏ, by Horner's rule."""
+    total = jnp.full_like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def exp_tail(u: Array, start: int = 2) -> Array:
+    """The terms of eᵘ's Taylor series from u^start on, for |u| ≤ `SERIES_RADIUS`."""
+    stop = 16 if u.dtype == jnp.float64 else 9
+    return u**start * polynomial([1 / math.factorial(k) for k in range(start, stop)], u)
+
+
+def log1p_of_fraction(x: Array) -> Array:
+    """log(1 + x) for x in [0, 1], as the series of 2·atanh(x/(2 + x)): cheaper than `log1p`."""
+    terms = 17 if x.dtype == jnp.float64 else 7
+    ratio = x / (1 + 0.5 * x)
+    series = polynomial([1 / ((2 * k + 1) * 4**k) for k in range(terms)], ratio * ratio)
+    return refined(jnp.log1p(x), ratio * series)

@@ -1,0 +1,1 @@
+"""The loop behind `minimize`: its methods, its verdict and its derivative."""
