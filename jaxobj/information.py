@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,9 +10,12 @@ from jaxobj._core.arrays import as_array, promote
 from jaxobj._core.checks import Range
 from jaxobj._core.types import ArrayLike
 from jaxobj.distributions.base import Distribution, check_observation
-from jaxobj.distributions.classes import Classes
-from jaxobj.distributions.empirical import Empirical
-from jaxobj.distributions.linear_categorical import LinearCategorical, streamed
+from jaxobj.distributions.registry import (
+    CROSS_ENTROPY,
+    ENTROPY,
+    KL,
+    Registry,
+)
 
 _BASE = Range("positive and not 1", lambda x: (x > 0) & (x != 1) & (x < np.inf))
 
@@ -45,7 +47,7 @@ def entropy(p: Distribution, *, base: ArrayLike | None = None) -> Array:
         1.5
     """
     require_distribution(p, "p")
-    value = _entropy(p) if isinstance(p, Distribution) else None
+    value = ENTROPY(p) if isinstance(p, Distribution) else None
     if value is None:
         raise TypeError(
             f"jaxobj has no closed form for the entropy of {_name(p)}. Estimate it from draws, "
@@ -64,7 +66,7 @@ def cross_entropy(p: Distribution, q: Any, *, base: ArrayLike | None = None) -> 
         >>> print(f"{cross_entropy(Normal(0.0, 1.0), Normal(1.0, 2.0)):.4f}")
         1.8621
     """
-    return _in_base(_between("cross_entropy", p, q), base)
+    return _in_base(_between(CROSS_ENTROPY, p, q), base)
 
 
 def kl_divergence(p: Distribution, q: Distribution, *, base: ArrayLike | None = None) -> Array:
@@ -77,7 +79,7 @@ def kl_divergence(p: Distribution, q: Distribution, *, base: ArrayLike | None = 
         >>> print(f"{kl_divergence(Normal(0.0, 1.001), Normal(0.0, 1.0)):.3e}")
         9.998e-07
     """
-    return _in_base(_between("kl_divergence", p, q), base)
+    return _in_base(_between(KL, p, q), base)
 
 
 def require_distribution(candidate: Any, name: str) -> None:
@@ -92,38 +94,17 @@ def require_distribution(candidate: Any, name: str) -> None:
         )
 
 
-def _between(quantity: str, p: Any, q: Any) -> Array:
+def _between(quantity: Registry, p: Any, q: Any) -> Array:
     require_distribution(p, "p")
     require_distribution(q, "q")
-    value = None
-    if isinstance(p, Empirical) and quantity == "cross_entropy":
-        p._check_pair(q)
-        value = p._cross_entropy(q)
-    elif isinstance(p, Distribution) and isinstance(q, Distribution):
-        p._check_pair(q)
-        value = closed_form(quantity, p, q)
+    value = quantity(p, q) if isinstance(p, Distribution) else None
     if value is None:
         raise TypeError(
-            f"jaxobj has no closed form for {quantity}({_name(p)}, {_name(q)}). The way out is "
-            "cross_entropy(Empirical(draws_from_p), q), which works for every q; the KL is that "
-            "less p's entropy, and has the same gradient in q."
+            f"jaxobj has no closed form for {quantity.name}({_name(p)}, {_name(q)}). The way out "
+            "is cross_entropy(Empirical(draws_from_p), q), which works for every q; the KL is "
+            "that less p's entropy, and has the same gradient in q."
         )
     return value
-
-
-@jax.jit
-def _entropy(p: Distribution) -> Array | None:
-    return p._align(None)[0]._entropy()
-
-
-@jax.jit(static_argnums=0)
-def closed_form(quantity: str, p: Distribution, q: Distribution) -> Array | None:
-    """The "cross_entropy" or "kl_divergence" of a checked pair; `None` if it has no formula."""
-    method = f"_{quantity}"
-    if isinstance(p, Classes) and isinstance(q, Classes) and LinearCategorical in map(type, (p, q)):
-        return streamed(method, p, q)
-    p, q = p._align(q)
-    return getattr(p, method)(q)
 
 
 def _in_base(nats: Array, base: ArrayLike | None) -> Array:

@@ -62,11 +62,6 @@ def with_rank(tree: Tree, rank: int) -> Tree:
     return jax.tree.map(lambda x: jnp.expand_dims(x, tuple(range(rank - x.ndim))), tree)
 
 
-def align(tree: Tree) -> Tree:
-    """Brings the leaves to one working dtype and one rank, ready for elementwise arithmetic."""
-    return with_rank(promote(tree), max(x.ndim for x in jax.tree.leaves(tree)))
-
-
 def cast_like(leaf: Array, setting: Array) -> Array:
     """A setting in the leaf's dtype, and ready to broadcast against it."""
     setting = setting.astype(leaf.dtype)

@@ -14,7 +14,7 @@ class Value:
     callable ones be handed to `jax.jit`.
     """
 
-    _static: ClassVar[tuple[str, ...]] = ()
+    static_fields: ClassVar[tuple[str, ...]] = ()
     """Attributes that are structure, not numbers. They must be hashable."""
 
     def __init_subclass__(cls) -> None:
@@ -26,20 +26,21 @@ class Value:
         vars(self)[name] = value
 
     def __repr__(self) -> str:
-        fields = (f"{name}={value!r}" for name, value in vars(self).items() if value is not None)
+        shown = ((name, x) for name, x in vars(self).items() if x is not None and name[0] != "_")
+        fields = (f"{name}={value!r}" for name, value in shown)
         return f"{type(self).__name__}({', '.join(fields)})"
 
     def _flatten(self) -> tuple[Any, Any]:
         fields = vars(self)
-        names = tuple(sorted(fields.keys() - self._static))
+        names = tuple(sorted(fields.keys() - self.static_fields))
         children = [(jax.tree_util.GetAttrKey(name), fields[name]) for name in names]
-        return children, (names, tuple(fields[name] for name in self._static))
+        return children, (names, tuple(getattr(self, name) for name in self.static_fields))
 
     @classmethod
     def _unflatten(cls, structure: Any, children: Iterable[Any]) -> Self:
         names, static = structure
         value = object.__new__(cls)
-        vars(value).update(zip(names + cls._static, (*children, *static), strict=True))
+        vars(value).update(zip(names + cls.static_fields, (*children, *static), strict=True))
         return value
 
 

@@ -15,11 +15,10 @@ from jaxobj._core.arrays import promote
 from jaxobj._core.derivatives import derivative
 from jaxobj._core.trees import merged, trainable
 from jaxobj._curvature.problem import Problem
-from jaxobj.distributions.base import Distribution
-from jaxobj.distributions.classes import Classes
+from jaxobj.distributions.base import Distribution, map_parameters
 from jaxobj.distributions.empirical import Empirical
-from jaxobj.distributions.multivariate_normal import MultivariateNormal
-from jaxobj.information import closed_form, kl_divergence
+from jaxobj.distributions.registry import KL
+from jaxobj.information import kl_divergence
 from jaxobj.objectives.likelihood import LogLikelihood
 
 
@@ -29,7 +28,7 @@ def has_fisher(problem: Problem) -> bool:
     def self_divergence(x: Array) -> Array | None:
         q = _model(problem, x, problem.data)
         parametric = isinstance(q, Distribution) and not isinstance(q, Empirical)
-        return closed_form("kl_divergence", q, q) if parametric else None
+        return KL(q, q) if parametric else None
 
     return jax.eval_shape(self_divergence, problem.start) is not None
 
@@ -44,7 +43,7 @@ def local_divergence(problem: Problem, x: Array, data: tuple[Any, ...]) -> Calla
     # Transposing reverse mode gives the Jacobian of a model that has no forward mode.
     outputs, pull, q = jax.vjp(floats, x, has_aux=True)
     push = jax.linear_transpose(pull, outputs)
-    elementwise = not isinstance(q, Classes | MultivariateNormal)
+    elementwise = not any(jax.tree.leaves(map_parameters(lambda _, ndim: ndim, q)))
     divergence = _elementwise_divergence(q) if elementwise else _divergence(q)
     return lambda step: divergence(push((step,))[0])
 

@@ -1,13 +1,16 @@
-"""What every family shares: conversion, shape checks and the rule for edges."""
+"""The protocol that every family follows, in this package or outside it."""
 
 import abc
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxobj._core.arrays import align, as_array, working_dtype
+from jaxobj._core.arrays import as_array, is_float, with_rank, working_dtype
 from jaxobj._core.checks import common_shape
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._core.value import Value
@@ -16,17 +19,38 @@ from jaxobj._core.value import Value
 class Distribution(Value, abc.ABC):
     """A batch of distributions of one family: an immutable pytree of its parameters.
 
-    A family implements `_log_prob`, and whichever of `_entropy`, `_cross_entropy` and
-    `_kl_divergence` have a closed form. They are compiled, and get arguments from `_align`.
+    A family sets its parameters as attributes in `__init__`, and implements `log_density`. Its
+    entropy, cross-entropy and KL are registered with `jaxobj.extend`.
     """
 
-    _discrete: ClassVar[bool] = False
+    event_ndims: Mapping[str, int] = {}
+    """For each parameter, the number of axes that one distribution's has; 0 if left out.
+
+    The axes before those are the batch. A parameter may itself be a distribution, and the number
+    then counts its batch axes.
+    """
+
+    discrete: ClassVar[bool] = False
+    """Whether `log_prob` is the logarithm of a mass, not of a density."""
+
+    _built_ranks: tuple[tuple[str, int], ...] = ()
+
+    def __init_subclass__(cls) -> None:
+        cls.static_fields = tuple(dict.fromkeys((*cls.static_fields, "_built_ranks")))
+        super().__init_subclass__()
+        if "__init__" in vars(cls):
+            cls.__init__ = _checking_shapes(cls.__init__)
 
     @property
     def batch_shape(self) -> Shape:
         """The shape of the batch of distributions."""
-        fields = {name: x for name, x in vars(self).items() if not name.startswith("_")}
-        return common_shape({name: jnp.shape(x) for name, x in fields.items() if x is not None})
+        shapes = self._batch_shapes()
+        rank = max(map(len, shapes.values()), default=0)
+        for name, added in self._added_axes().items():
+            shape = shapes[name]
+            shapes[name] = (*shape[:added], *(1,) * (rank - len(shape)), *shape[added:])
+        label = {name: f"{name}'s batch" for name, ndim in self.event_ndims.items() if ndim}
+        return common_shape({label.get(name, name): x for name, x in shapes.items()} or {"": ()})
 
     @property
     def event_shape(self) -> Shape:
@@ -39,35 +63,101 @@ class Distribution(Value, abc.ABC):
         It is −inf outside the support and NaN for a NaN observation, both with zero gradient.
         """
         x = as_array(x, "the observation")
-        self._check_observation(x.shape)
+        self.check_observation(x.shape)
         return _log_prob(self, x)
 
-    def _check_parameters(self) -> None:
-        _ = self.batch_shape
+    @abc.abstractmethod
+    def log_density(self, x: Array) -> Array:
+        """The formula behind `log_prob`, which checks `x`, and compiles this on `aligned` inputs.
 
-    def _check_observation(self, shape: Shape) -> None:
+        Integer observations stay integers, so that none is rounded.
+        """
+
+    def check_observation(self, shape: Shape) -> None:
+        """Raises unless observations of this shape can be scored."""
         check_observation(self, shape)
 
-    def _check_pair(self, q: "Distribution") -> None:
+    def check_pair(self, q: "Distribution") -> None:
+        """Raises unless this can be compared with `q`."""
+        if self.event_shape != q.event_shape:
+            raise ValueError(
+                f"p is over events of shape {self.event_shape} but q of {q.event_shape}. "
+                "Compare distributions over the same space."
+            )
         common_shape({"p's batch": self.batch_shape, "q's batch": q.batch_shape})
 
-    def _align(self, other: Any) -> tuple[Self, Any]:
-        return align((self, other))
+    def aligned(self, dtype: np.dtype | None = None, rank: int | None = None) -> Self:
+        """The same distributions, with their parameters ready for arithmetic.
 
-    @abc.abstractmethod
-    def _log_prob(self, x: Array) -> Array: ...
+        Floats have the `dtype`, and every parameter has `rank` batch axes. By default those are
+        the working dtype, float32 at least, and the batch's own rank.
+        """
+        dtype, shapes = dtype or working_dtype(self), self._batch_shapes()
+        own_rank, added = max(map(len, shapes.values()), default=0), self._added_axes()
+        rank = own_rank if rank is None else rank
 
-    def _entropy(self) -> Array | None:
-        return None
+        def align(name: str, x: Any) -> Any:
+            ndim = len(shapes[name]) + self.event_ndims.get(name, 0)
+            if isinstance(x, Distribution):
+                x = x.aligned(dtype, ndim)
+            else:
+                x = with_rank(jax.tree.map(lambda leaf: self._cast(leaf, dtype), x), ndim)
+            start = rank - own_rank + added.get(name, 0)
+            axes = (*range(rank - own_rank), *range(start, start + own_rank - len(shapes[name])))
+            return jax.tree.map(lambda leaf: jnp.expand_dims(leaf, axes), x)
 
-    def _cross_entropy(self, q: Any) -> Array | None:
-        return None
+        return self._replace({name: align(name, x) for name, x in self._parameters().items()})
 
-    def _kl_divergence(self, q: Any) -> Array | None:
-        return None
+    def _cast(self, x: Any, dtype: np.dtype) -> Array:
+        return jnp.asarray(x).astype(dtype) if is_float(x) else jnp.asarray(x)
 
     def _as_float(self, x: Array) -> Array:
         return x.astype(working_dtype(self))
+
+    def _store(self, **parameters: Any) -> None:
+        """Sets parameters whose names are also those of properties, which read them by `_given`."""
+        vars(self).update(parameters)
+
+    def _given(self, name: str) -> Any:
+        """A parameter as it was given, or `None` if it came in another form."""
+        return vars(self)[name]
+
+    def _parameters(self) -> dict[str, Any]:
+        fields = vars(self).items()
+        return {name: x for name, x in fields if name not in self.static_fields and x is not None}
+
+    def _replace(self, parameters: dict[str, Any]) -> Self:
+        new = object.__new__(type(self))
+        vars(new).update(vars(self) | parameters)
+        return new
+
+    def _batch_shapes(self) -> dict[str, Shape]:
+        def batch(name: str, x: Any) -> Shape:
+            shape = x.batch_shape if isinstance(x, Distribution) else np.shape(x)
+            return shape[: max(len(shape) - self.event_ndims.get(name, 0), 0)]
+
+        return {name: batch(name, x) for name, x in self._parameters().items()}
+
+    def _added_axes(self) -> dict[str, int]:
+        """How many axes `vmap`, `scan` or stacking has put in front of each short parameter.
+
+        Those stay in front, where broadcasting would pair them with another parameter's last.
+        """
+        shapes = self._batch_shapes() if self._built_ranks else {}
+        added = {name: len(shapes.get(name, ())) - rank for name, rank in self._built_ranks}
+        return {name: count for name, count in added.items() if count > 0}
+
+
+def map_parameters(function: Callable[[Array, int], Any], q: Distribution, extra: int = 0) -> Any:
+    """`q`, with each array replaced by `function(array, its number of event axes)`."""
+
+    def each(name: str, x: Any) -> Any:
+        ndim = extra + q.event_ndims.get(name, 0)
+        if isinstance(x, Distribution):
+            return map_parameters(function, x, ndim)
+        return jax.tree.map(lambda leaf: function(leaf, ndim), x)
+
+    return q._replace({name: each(name, x) for name, x in q._parameters().items()})
 
 
 def check_observation(q: Any, shape: Shape) -> None:
@@ -91,18 +181,31 @@ def on_support(log_prob: Array, inside: Array, missing: Array) -> Array:
     return jnp.where(inside, log_prob, outside)
 
 
-def direct_unless_close(p: Distribution, q: Distribution, direct: Array) -> Array:
+def direct_unless_close(direct: Array, entropy: Array, kl: Array) -> Array:
     """The cross-entropy of two densities, given its direct formula.
 
     Near p = q that formula's gradient in q cancels, while the KL's does not. Far away it is the
     entropy and the KL that cancel.
     """
-    entropy, kl = p._entropy(), p._kl_divergence(q)
-    assert entropy is not None and kl is not None
     return jnp.where(kl < 1, entropy + kl, direct)
+
+
+def _checking_shapes(init: Callable[..., None]) -> Any:
+    """Ends a family's `__init__` with a check of its shapes, and a note of the short ones."""
+
+    @functools.wraps(init)
+    def checked(self: Distribution, *args: Any, **kwargs: Any) -> None:
+        init(self, *args, **kwargs)
+        if type(self).__init__ is checked:  # not a base class's, half way through
+            rank, shapes = len(self.batch_shape), self._batch_shapes().items()
+            self._built_ranks = tuple(sorted((name, len(x)) for name, x in shapes if len(x) < rank))
+
+    return checked
 
 
 @jax.jit
 def _log_prob(q: Distribution, x: Array) -> Array:
-    q, x = q._align(x)
-    return q._log_prob(x)
+    dtype, events = working_dtype((q, x)), len(q.event_shape)
+    rank = max(len(q.batch_shape), x.ndim - events)
+    x = x if jnp.issubdtype(x.dtype, jnp.integer) else x.astype(dtype)
+    return q.aligned(dtype, rank).log_density(with_rank(x, rank + events))

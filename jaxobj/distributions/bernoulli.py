@@ -1,7 +1,5 @@
 """The Bernoulli distribution."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -11,19 +9,23 @@ from jaxobj._core.derivatives import with_slopes
 from jaxobj._core.types import ArrayLike
 from jaxobj._special import coin
 from jaxobj.distributions.base import Distribution, on_support
+from jaxobj.distributions.registry import (
+    register_cross_entropy,
+    register_entropy,
+    register_kl,
+)
 
 
 class Trials(Distribution):
     """The parameter that the Bernoulli and binomial families share."""
 
-    _discrete = True
+    discrete = True
 
     def __init__(self, *, logits: ArrayLike | None = None, probs: ArrayLike | None = None) -> None:
         exactly_one(type(self).__name__, logits=logits, probs=probs)
         advice = "Pass unconstrained numbers as logits=."
         self.logits = None if logits is None else as_float(logits, "logits")
         self.probs = None if probs is None else UNIT_INTERVAL.parameter(probs, "probs", advice)
-        self._check_parameters()
 
     @property
     def _coin(self) -> coin.Coin:
@@ -44,7 +46,7 @@ class Bernoulli(Trials):
         -9.358e-14
     """
 
-    def _log_prob(self, x: Array) -> Array:
+    def log_density(self, x: Array) -> Array:
         p, given = self._coin, self._as_float(x)
         inside = (given >= 0) & (given <= 1)
         y = jnp.where(inside, given, 0)
@@ -57,13 +59,19 @@ class Bernoulli(Trials):
         )
         return on_support(log_prob, inside, jnp.isnan(given))
 
-    def _entropy(self) -> Array:
-        p = self._coin
-        value = -p.log_likelihood(p.success.value, p.failure.value)
-        return with_slopes(value, p.chain(-p.log_odds()))
 
-    def _cross_entropy(self, q: Any) -> Array | None:
-        return coin.cross_entropy(self._coin, q._coin) if isinstance(q, Bernoulli) else None
+@register_entropy(Bernoulli)
+def _entropy(p: Bernoulli) -> Array:
+    own = p._coin
+    value = -own.log_likelihood(own.success.value, own.failure.value)
+    return with_slopes(value, own.chain(-own.log_odds()))
 
-    def _kl_divergence(self, q: Any) -> Array | None:
-        return coin.kl_divergence(self._coin, q._coin) if isinstance(q, Bernoulli) else None
+
+@register_cross_entropy(Bernoulli, Bernoulli)
+def _cross_entropy(p: Bernoulli, q: Bernoulli) -> Array:
+    return coin.cross_entropy(p._coin, q._coin)
+
+
+@register_kl(Bernoulli, Bernoulli)
+def _kl_divergence(p: Bernoulli, q: Bernoulli) -> Array:
+    return coin.kl_divergence(p._coin, q._coin)

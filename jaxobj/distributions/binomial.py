@@ -1,7 +1,5 @@
 """The binomial distribution."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -17,6 +15,9 @@ from jaxobj._special.stirling import binomial_remainder, factorial_slope
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.bernoulli import Trials
 from jaxobj.distributions.counts import as_counts
+from jaxobj.distributions.registry import (
+    register_kl,
+)
 
 
 class Binomial(Trials):
@@ -50,7 +51,7 @@ class Binomial(Trials):
         exact = self._lost is None or n.dtype == jnp.float64
         return Pair(n, jnp.zeros_like(n) if exact else constant(jnp.asarray(self._lost)))
 
-    def _log_prob(self, x: Array) -> Array:
+    def log_density(self, x: Array) -> Array:
         p, trials = self._coin, self._trials()
         wins, inside = as_counts(x, trials.high.dtype)
         # Trials are data, and padded with it: bad ones give NaN, but no NaN gradient.
@@ -80,8 +81,8 @@ class Binomial(Trials):
         )
         return on_support(log_prob, inside, jnp.isnan(x) | ~known)
 
-    def _check_pair(self, q: Distribution) -> None:
-        super()._check_pair(q)
+    def check_pair(self, q: Distribution) -> None:
+        super().check_pair(q)
         own, other = self.trials, getattr(q, "trials", None)
         if isinstance(own, float) and isinstance(other, float) and own != other:
             raise ValueError(
@@ -89,13 +90,13 @@ class Binomial(Trials):
                 "equal trials, or use cross_entropy(Empirical(draws_from_p), q)."
             )
 
-    def _kl_divergence(self, q: Any) -> Array | None:
-        if not isinstance(q, Binomial):
-            return None
-        own, other = self._trials(), q._trials()
-        equal = NON_NEGATIVE.contains(own.high) & (own.minus(other).high == 0)
-        each = coin.kl_divergence(self._coin, q._coin)
-        return jnp.where(equal, times(jnp.where(equal, own.high, 0), each), jnp.nan)
+
+@register_kl(Binomial, Binomial)
+def _kl_divergence(p: Binomial, q: Binomial) -> Array:
+    own, other = p._trials(), q._trials()
+    equal = NON_NEGATIVE.contains(own.high) & (own.minus(other).high == 0)
+    each = coin.kl_divergence(p._coin, q._coin)
+    return jnp.where(equal, times(jnp.where(equal, own.high, 0), each), jnp.nan)
 
 
 def _residual(p: coin.Coin, trials: Pair, wins: Pair, losses: Pair) -> Array:

@@ -1,12 +1,11 @@
 """The categorical distribution."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._core.arrays import as_float, with_rank
+from jaxobj._core.arrays import as_float, with_rank, working_dtype
 from jaxobj._core.checks import NON_NEGATIVE, class_mask, exactly_one
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._kernels import softmax
@@ -32,6 +31,8 @@ class Categorical(Classes):
         -2.819e-09
     """
 
+    event_ndims = {"logits": 1, "probs": 1, "where": 1}
+
     def __init__(
         self,
         *,
@@ -48,10 +49,6 @@ class Categorical(Classes):
                 "For one logit or probability of two outcomes use Bernoulli."
             )
         self.where = class_mask(where, self._values.shape)
-
-    @property
-    def batch_shape(self) -> Shape:
-        return self._values.shape[:-1]
 
     @property
     def num_classes(self) -> int:
@@ -71,7 +68,10 @@ class Categorical(Classes):
         values = jnp.broadcast_to(values, (*batch, self.num_classes))
         return Probs(NON_NEGATIVE.or_nan(values)) if self.logits is None else Logits(values)
 
-    def _log_prob(self, x: Array) -> Array:
+    def log_prob(self, x: ArrayLike) -> Array:
+        return super().log_prob(x).astype(working_dtype(self))
+
+    def log_density(self, x: Array) -> Array:
         batch = jnp.broadcast_shapes(self.batch_shape, x.shape)
         labels = jnp.broadcast_to(class_numbers(x, self.num_classes), batch)[..., None]
         if math.prod(batch) == math.prod(self.batch_shape):
@@ -83,16 +83,3 @@ class Categorical(Classes):
         empty = (rows.weights(rows.top()) == 0).all(-1)
         inside = (labels[..., 0] >= 0) & (log_prob != -jnp.inf) & ~empty
         return on_support(log_prob, inside, jnp.isnan(x) | empty)
-
-    def _entropy(self) -> Array:
-        return softmax.entropy(self._rows(self.batch_shape))
-
-    def _cross_entropy(self, q: Any) -> Array | None:
-        return softmax.cross_entropy(*self._pair(q)) if hasattr(q, "_rows") else None
-
-    def _kl_divergence(self, q: Any) -> Array | None:
-        return softmax.kl_divergence(*self._pair(q)) if hasattr(q, "_rows") else None
-
-    def _pair(self, q: Any) -> tuple[ClassWeights, ClassWeights]:
-        batch = self._batch_with(q)
-        return self._rows(batch), q._rows(batch)

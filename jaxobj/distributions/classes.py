@@ -1,7 +1,6 @@
 """What the distributions over class numbers share."""
 
 import abc
-from typing import Any, Self
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,42 +8,63 @@ from jax import Array
 
 from jaxobj._core.arrays import promote
 from jaxobj._core.types import Shape
+from jaxobj._kernels import softmax
+from jaxobj._kernels.simplex import ClassWeights
 from jaxobj.distributions.base import Distribution
+from jaxobj.distributions.registry import (
+    register_cross_entropy,
+    register_entropy,
+    register_kl,
+)
 
 
 class Classes(Distribution):
     """A distribution over the class numbers 0, 1, ..., num_classes − 1."""
 
-    _discrete = True
+    discrete = True
 
     @property
     @abc.abstractmethod
     def num_classes(self) -> int:
         """The number of classes."""
 
-    def _align(self, other: Any) -> tuple[Self, Any]:
-        # Class numbers held as floats have no say in the precision of the result.
-        return (promote(self), other) if isinstance(other, Array) else promote((self, other))
+    @abc.abstractmethod
+    def _rows(self, batch: Shape) -> ClassWeights: ...
 
     def _batch_with(self, q: Distribution) -> Shape:
         return np.broadcast_shapes(self.batch_shape, q.batch_shape)
 
-    def _check_observation(self, shape: Shape) -> None:
+    def check_observation(self, shape: Shape) -> None:
         if self.batch_shape and shape == (*self.batch_shape, self.num_classes):
             raise ValueError(
                 f"The labels have shape {shape}, one entry for each class, but class numbers of "
                 f"shape {self.batch_shape} are wanted. For one-hot rows pass labels.argmax(-1); "
                 "for soft labels use cross_entropy(Categorical(probs=labels), q)."
             )
-        super()._check_observation(shape)
+        super().check_observation(shape)
 
-    def _check_pair(self, q: Distribution) -> None:
+    def check_pair(self, q: Distribution) -> None:
         if isinstance(q, Classes) and self.num_classes != q.num_classes:
             raise ValueError(
                 f"p has {self.num_classes} classes but q has {q.num_classes}. Classes lie on the "
                 "last axis, and both sides need the same ones."
             )
-        super()._check_pair(q)
+        super().check_pair(q)
+
+
+@register_entropy(Classes)
+def class_entropy(p: Classes) -> Array:
+    return softmax.entropy(p._rows(p.batch_shape))
+
+
+@register_cross_entropy(Classes, Classes)
+def _cross_entropy(p: Classes, q: Classes) -> Array:
+    return softmax.cross_entropy(p._rows(p._batch_with(q)), q._rows(p._batch_with(q)))
+
+
+@register_kl(Classes, Classes)
+def class_kl(p: Classes, q: Classes) -> Array:
+    return softmax.kl_divergence(p._rows(p._batch_with(q)), q._rows(p._batch_with(q)))
 
 
 def class_numbers(labels: Array, num_classes: int) -> Array:

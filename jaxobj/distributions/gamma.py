@@ -1,7 +1,5 @@
 """The gamma distribution."""
 
-from typing import Any
-
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -25,6 +23,11 @@ from jaxobj._special.stirling import (
     stirling_error,
 )
 from jaxobj.distributions.base import Distribution, direct_unless_close, on_support
+from jaxobj.distributions.registry import (
+    register_cross_entropy,
+    register_entropy,
+    register_kl,
+)
 
 
 class Gamma(Distribution):
@@ -42,13 +45,12 @@ class Gamma(Distribution):
     def __init__(self, concentration: ArrayLike, rate: ArrayLike) -> None:
         self.concentration = POSITIVE.parameter(concentration, "concentration")
         self.rate = POSITIVE.parameter(rate, "rate")
-        self._check_parameters()
 
-    def _parameters(self) -> tuple[Array, Array]:
+    def _valid(self) -> tuple[Array, Array]:
         return POSITIVE.or_nan(self.concentration), POSITIVE.or_nan(self.rate)
 
-    def _log_prob(self, x: Array) -> Array:
-        (a, rate), given = self._parameters(), self._as_float(x)
+    def log_density(self, x: Array) -> Array:
+        (a, rate), given = self._valid(), self._as_float(x)
         inside = (given >= 0) & (given < jnp.inf)
         x = jnp.where(inside, given, 0)
         zero, log_x = x == 0, jnp.log(jnp.where(x == 0, 1, x))
@@ -68,51 +70,53 @@ class Gamma(Distribution):
         )
         return on_support(log_prob, inside, jnp.isnan(given))
 
-    def _entropy(self) -> Array:
-        a, rate = self._parameters()
-        standard = HALF_LOG_2PI + 0.5 * jnp.log(a) + stirling_error(a)
-        return standard + (a - 1) * digamma_remainder(a) - jnp.log(rate)
-
-    def _cross_entropy(self, q: Any) -> Array | None:
-        if not isinstance(q, Gamma):
-            return None
-        (a, rate), (b, other_rate) = self._parameters(), q._parameters()
-        scaled, gap, u = self._scaled_mean(q)
-        direct = jnp.log(a) - jnp.log(rate) + stirling_error(b) + HALF_LOG_2PI - 0.5 * jnp.log(b)
-        direct += (b - 1) * digamma_remainder(a) + deviance(b, scaled, u)
-        gap_plus_one = jnp.where(b < 2, scaled - (b - 1), gap + 1)
-        direct = with_slopes(
-            direct,
-            (a, divide(gap_plus_one, a) + (b - 1) * derivative(digamma_remainder)(a)),
-            (rate, -divide(gap_plus_one, rate)),
-            (b, digamma_remainder(a) - digamma_remainder(b) - u),
-            (other_rate, divide(gap, other_rate)),
-        )
-        return direct_unless_close(self, q, direct)
-
-    def _kl_divergence(self, q: Any) -> Array | None:
-        if not isinstance(q, Gamma):
-            return None
-        (a, rate), (b, other_rate) = self._parameters(), q._parameters()
-        scaled, gap, u = self._scaled_mean(q)
-        of_means = with_slopes(
-            deviance(b, scaled, u),
-            (a, divide(gap, a)),
-            (rate, -divide(gap, rate)),
-            (b, -u),
-            (other_rate, divide(gap, other_rate)),
-        )
-        return of_means + _shape_divergence(a, b)
-
     def _scaled_mean(self, q: "Gamma") -> tuple[Array, Array, Array]:
         """The mean times q's rate; how far that exceeds q's concentration; their log-ratio."""
-        (a, rate), (b, other_rate) = self._parameters(), q._parameters()
+        (a, rate), (b, other_rate) = self._valid(), q._valid()
         log_scaled = jnp.log(a) + jnp.log(other_rate) - jnp.log(rate)
         scaled = Magnitude(divide(a * other_rate, rate), log_scaled)
         # The slopes divide by the rate again, and its square may overflow.
         gap = rounded_here(constant(cross_difference(a, other_rate, b, rate) / rate))
         gap = refined(scaled.value - b, gap)
         return scaled.value, gap, log_ratio(scaled, magnitude(b), gap)
+
+
+@register_entropy(Gamma)
+def _entropy(p: Gamma) -> Array:
+    a, rate = p._valid()
+    standard = HALF_LOG_2PI + 0.5 * jnp.log(a) + stirling_error(a)
+    return standard + (a - 1) * digamma_remainder(a) - jnp.log(rate)
+
+
+@register_cross_entropy(Gamma, Gamma)
+def _cross_entropy(p: Gamma, q: Gamma) -> Array:
+    (a, rate), (b, other_rate) = p._valid(), q._valid()
+    scaled, gap, u = p._scaled_mean(q)
+    direct = jnp.log(a) - jnp.log(rate) + stirling_error(b) + HALF_LOG_2PI - 0.5 * jnp.log(b)
+    direct += (b - 1) * digamma_remainder(a) + deviance(b, scaled, u)
+    gap_plus_one = jnp.where(b < 2, scaled - (b - 1), gap + 1)
+    direct = with_slopes(
+        direct,
+        (a, divide(gap_plus_one, a) + (b - 1) * derivative(digamma_remainder)(a)),
+        (rate, -divide(gap_plus_one, rate)),
+        (b, digamma_remainder(a) - digamma_remainder(b) - u),
+        (other_rate, divide(gap, other_rate)),
+    )
+    return direct_unless_close(direct, _entropy(p), _kl_divergence(p, q))
+
+
+@register_kl(Gamma, Gamma)
+def _kl_divergence(p: Gamma, q: Gamma) -> Array:
+    (a, rate), (b, other_rate) = p._valid(), q._valid()
+    scaled, gap, u = p._scaled_mean(q)
+    of_means = with_slopes(
+        deviance(b, scaled, u),
+        (a, divide(gap, a)),
+        (rate, -divide(gap, rate)),
+        (b, -u),
+        (other_rate, divide(gap, other_rate)),
+    )
+    return of_means + _shape_divergence(a, b)
 
 
 def _less(a: Array, b: Array, c: Array, residual: Array) -> Array:

@@ -1,7 +1,7 @@
 """The Laplace distribution."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -9,6 +9,11 @@ from jax import Array
 from jaxobj._core.derivatives import divide, refined, with_slopes
 from jaxobj._special.deviance import divide_by, exp_excess, log_ratio, ratio
 from jaxobj.distributions.location_scale import LocationScale
+from jaxobj.distributions.registry import (
+    register_cross_entropy,
+    register_entropy,
+    register_kl,
+)
 
 
 class Laplace(LocationScale):
@@ -26,29 +31,31 @@ class Laplace(LocationScale):
         -1.8863
     """
 
-    def _log_prob(self, x: Array) -> Array:
+    def log_density(self, x: Array) -> Array:
         return self._standardized(x, lambda z: -z * jnp.sign(z) - math.log(2))
 
-    def _entropy(self) -> Array:
-        return self._scale.log + (1 + math.log(2)) + jnp.zeros_like(self.loc)
 
-    def _cross_entropy(self, q: Any) -> Array | None:
-        if not isinstance(q, Laplace):
-            return None
-        own, other, pair = self._scale, q._scale, _compare(self, q)
-        share = jnp.exp(-pair.shortfall)
-        if own.given_as_log:
-            in_own = own.log, share * ratio(own, other)
-        else:
-            in_own = own.value, divide_by(share, other)
-        return with_slopes(other.log + math.log(2) + pair.distance, in_own, *pair.terms)
+@register_entropy(Laplace)
+def _entropy(p: Laplace) -> Array:
+    return p._scale.log + (1 + math.log(2)) + jnp.zeros_like(p.loc)
 
-    def _kl_divergence(self, q: Any) -> Array | None:
-        if not isinstance(q, Laplace):
-            return None
-        pair, u = _compare(self, q), log_ratio(self._scale, q._scale)
-        value = exp_excess(u, ratio(self._scale, q._scale)) + pair.offset
-        return with_slopes(value, (self._scale.log, jnp.expm1(u - pair.shortfall)), *pair.terms)
+
+@register_cross_entropy(Laplace, Laplace)
+def _cross_entropy(p: Laplace, q: Laplace) -> Array:
+    own, other, pair = p._scale, q._scale, _compare(p, q)
+    share = jnp.exp(-pair.shortfall)
+    if own.given_as_log:
+        in_own = own.log, share * ratio(own, other)
+    else:
+        in_own = own.value, divide_by(share, other)
+    return with_slopes(other.log + math.log(2) + pair.distance, in_own, *pair.terms)
+
+
+@register_kl(Laplace, Laplace)
+def _kl_divergence(p: Laplace, q: Laplace) -> Array:
+    pair, u = _compare(p, q), log_ratio(p._scale, q._scale)
+    value = exp_excess(u, ratio(p._scale, q._scale)) + pair.offset
+    return with_slopes(value, (p._scale.log, jnp.expm1(u - pair.shortfall)), *pair.terms)
 
 
 class _Comparison(NamedTuple):

@@ -1,5 +1,6 @@
 """A linear head over a large vocabulary, whose logits are never stored whole."""
 
+import functools
 import math
 from typing import Any, Self
 
@@ -11,13 +12,19 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxobj._core.arrays import as_float, with_rank, working_dtype
 from jaxobj._core.checks import POSITIVE, class_mask
 from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._kernels.simplex import ClassWeights
 from jaxobj._kernels.streaming import map_tokens
+from jaxobj.distributions.base import map_parameters
 from jaxobj.distributions.categorical import Categorical
 from jaxobj.distributions.classes import Classes
 from jaxobj.distributions.one_hot import OneHot
-
-# The fields that may differ from token to token, with the number of axes that one token's has.
-_TOKEN_FIELDS = {"hidden": 1, "where": 1, "logits": 1, "probs": 1, "labels": 0, "smoothing": 0}
+from jaxobj.distributions.registry import (
+    CROSS_ENTROPY,
+    ENTROPY,
+    KL,
+    Registry,
+    register_entropy,
+)
 
 
 class LinearCategorical(Classes):
@@ -38,6 +45,8 @@ class LinearCategorical(Classes):
         >>> print(f"{q.log_prob([1])[0]:.4f}")
         -0.4076
     """
+
+    event_ndims = {"hidden": 1, "kernel": 2, "bias": 1, "where": 1}
 
     def __init__(
         self,
@@ -63,24 +72,20 @@ class LinearCategorical(Classes):
             )
         if self.soft_cap is not None and self.soft_cap.ndim:
             raise ValueError(f"soft_cap has shape {self.soft_cap.shape}. Pass one number.")
-        self.where = class_mask(where, (*self.batch_shape, self.num_classes))
-
-    @property
-    def batch_shape(self) -> Shape:
-        return self.hidden.shape[:-1]
+        self.where = class_mask(where, (*self.hidden.shape[:-1], self.num_classes))
 
     @property
     def num_classes(self) -> int:
         return self.kernel.shape[1]
 
-    def _align(self, other: Any) -> tuple[Self, Any]:
-        return self, other  # Narrow inputs stay narrow as far as the matrix product.
+    def aligned(self, dtype: Any = None, rank: int | None = None) -> Self:
+        return self  # Narrow inputs stay narrow as far as the matrix product.
 
-    def _log_prob(self, x: Array) -> Array:
-        return -streamed("_cross_entropy", OneHot(x, self.num_classes), self)
+    def _rows(self, batch: Shape) -> ClassWeights:
+        return self._dense()._rows(batch)
 
-    def _entropy(self) -> Array:
-        return streamed("_entropy", self)
+    def log_density(self, x: Array) -> Array:
+        return -streamed(CROSS_ENTROPY, OneHot(x, self.num_classes), self)
 
     def _dense(self) -> Categorical:
         dtype = working_dtype(self)
@@ -96,13 +101,14 @@ class LinearCategorical(Classes):
         return Categorical(logits=logits, where=self.where)
 
 
-def streamed(method: str, *operands: Classes) -> Array:
+def streamed(method: Registry, *operands: Classes) -> Array:
     """Calls a method of the first operand on the other, forming a tile of logits at a time."""
     batch = jnp.broadcast_shapes(*(x.batch_shape for x in operands))
-    found, structure = jax.tree.flatten_with_path(operands)
+    found, structure = jax.tree.flatten(operands)
+    ndims = jax.tree.leaves([map_parameters(lambda _, n: n, x) for x in operands])
     tokens, shared = {}, {}
-    for i, (path, leaf) in enumerate(found):
-        rank = max(leaf.ndim - _TOKEN_FIELDS.get(path[-1].name, leaf.ndim), 0)
+    for i, leaf in enumerate(found):
+        rank = max(leaf.ndim - ndims[i], 0)
         if math.prod(leaf.shape[:rank]) == 1:
             shared[i] = leaf.reshape(leaf.shape[rank:])
         else:
@@ -119,10 +125,17 @@ def streamed(method: str, *operands: Classes) -> Array:
     return map_tokens(on_tile, [*tokens.values()], [*shared.values()], len(batch), tile)
 
 
-def _densely(method: str, *operands: Classes) -> Array:
-    p, *others = (x._dense() if isinstance(x, LinearCategorical) else x for x in operands)
-    p, others = p._align(others)
-    return getattr(p, method)(*others)
+def _densely(method: Registry, *operands: Classes) -> Array:
+    value = method(*(x._dense() if isinstance(x, LinearCategorical) else x for x in operands))
+    assert value is not None
+    return value
+
+
+register_entropy(LinearCategorical)(functools.partial(streamed, ENTROPY))
+for _quantity in (CROSS_ENTROPY, KL):
+    _quantity.register(LinearCategorical, Classes)(functools.partial(streamed, _quantity))
+    for _target in (Classes, OneHot):
+        _quantity.register(_target, LinearCategorical)(functools.partial(streamed, _quantity))
 
 
 def _logit_layout(hidden: Array, kernel: Array) -> NamedSharding | None:

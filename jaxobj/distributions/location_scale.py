@@ -21,7 +21,6 @@ class LocationScale(Distribution):
     ) -> None:
         self.loc = as_float(loc, "loc")
         self.scale, self.log_scale = value_or_log(type(self).__name__, "scale", scale, log_scale)
-        self._check_parameters()
 
     @property
     def _scale(self) -> Magnitude:

@@ -1,19 +1,23 @@
 """The multivariate Gaussian distribution."""
 
 import math
-from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._core.arrays import as_float, promote, with_rank
-from jaxobj._core.checks import common_shape, exactly_one
+from jaxobj._core.arrays import as_float
+from jaxobj._core.checks import exactly_one
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.deviance import Magnitude, magnitude
 from jaxobj._special.stirling import HALF_LOG_2PI
 from jaxobj.distributions.base import Distribution, direct_unless_close, on_support
 from jaxobj.distributions.normal import scale_divergence
+from jaxobj.distributions.registry import (
+    register_cross_entropy,
+    register_entropy,
+    register_kl,
+)
 
 _ROUNDING = 0.01  # bfloat16 arithmetic can leave a matrix this far from symmetric or triangular.
 
@@ -35,6 +39,8 @@ class MultivariateNormal(Distribution):
         -3.3872
     """
 
+    event_ndims = {"loc": 1, "covariance": 2, "scale_tril": 2}
+
     def __init__(
         self,
         loc: ArrayLike,
@@ -51,13 +57,6 @@ class MultivariateNormal(Distribution):
                 f"loc has shape {self.loc.shape} and the matrix {self._matrix.shape}, but they "
                 "must be (..., d) and (..., d, d). For a diagonal covariance use Normal."
             )
-        self._check_parameters()
-
-    @property
-    def batch_shape(self) -> Shape:
-        return common_shape(
-            {"loc's batch": self.loc.shape[:-1], "the matrix's batch": self._matrix.shape[:-2]}
-        )
 
     @property
     def event_shape(self) -> Shape:
@@ -69,21 +68,8 @@ class MultivariateNormal(Distribution):
         assert matrix is not None
         return matrix
 
-    def _check_pair(self, q: Distribution) -> None:
-        if isinstance(q, MultivariateNormal) and self.event_shape != q.event_shape:
-            raise ValueError(
-                f"p is over vectors of shape {self.event_shape} but q of {q.event_shape}. "
-                "Compare distributions over the same space."
-            )
-        super()._check_pair(q)
-
-    def _align(self, other: Any) -> tuple[Self, Any]:
-        return promote((self, other))
-
-    def _log_prob(self, x: Array) -> Array:
-        rank = max(x.ndim, len(self.batch_shape) + 1)
-        x, loc = with_rank((self._as_float(x), self.loc), rank)
-        factor = with_rank(self._factor(), rank + 1)
+    def log_density(self, x: Array) -> Array:
+        x, loc, factor = self._as_float(x), self.loc, self._factor()
         # Far enough out to overflow, as a fill value may be, x must have zero gradient as inf does.
         z_at_least = (x - loc) / jnp.abs(factor).sum(-1)
         inside = (jnp.isfinite(x) & ~jnp.isinf(0.5 * z_at_least * z_at_least)).all(-1)
@@ -91,32 +77,9 @@ class MultivariateNormal(Distribution):
         log_prob = -(0.5 * z * z).sum(-1) - (_diagonal(factor).log + HALF_LOG_2PI).sum(-1)
         return on_support(log_prob, inside, jnp.isnan(x).any(-1))
 
-    def _entropy(self) -> Array:
-        entropy = (_diagonal(self._factor()).log + (0.5 + HALF_LOG_2PI)).sum(-1)
-        return jnp.broadcast_to(entropy, self.batch_shape)
-
-    def _cross_entropy(self, q: Any) -> Array | None:
-        if not isinstance(q, MultivariateNormal):
-            return None
-        own, other, z = self._against(q)
-        direct = 0.5 * (jnp.square(_whiten(other, own)).sum((-2, -1)) + (z * z).sum(-1))
-        direct += (_diagonal(other).log + HALF_LOG_2PI).sum(-1)
-        return direct_unless_close(self, q, direct)
-
-    def _kl_divergence(self, q: Any) -> Array | None:
-        if not isinstance(q, MultivariateNormal):
-            return None
-        own, other, z = self._against(q)
-        # Below the diagonal other⁻¹·own equals this, which is exactly 0 when the two agree.
-        shear = jnp.tril(_whiten(other, own - other), -1)
-        scales = scale_divergence(_diagonal(own), _diagonal(other)).sum(-1)
-        return scales + 0.5 * ((shear * shear).sum((-2, -1)) + (z * z).sum(-1))
-
     def _against(self, q: "MultivariateNormal") -> tuple[Array, Array, Array]:
         """Both factors, and the difference of the means in q's whitened coordinates."""
-        rank = max(len(self.batch_shape), len(q.batch_shape))
-        own, other = with_rank((self._factor(), q._factor()), rank + 2)
-        offset = jnp.subtract(*with_rank((self.loc, q.loc), rank + 1))
+        own, other, offset = self._factor(), q._factor(), self.loc - q.loc
         return own, other, _whiten(other, offset[..., None])[..., 0]
 
     def _factor(self) -> Array:
@@ -132,6 +95,29 @@ class MultivariateNormal(Distribution):
         valid &= jnp.diagonal(factor, axis1=-2, axis2=-1)[..., None] > 0
         valid = valid.all((-2, -1), keepdims=True)
         return factor * jnp.where(valid, 1, jnp.nan).astype(factor.dtype)
+
+
+@register_entropy(MultivariateNormal)
+def _entropy(p: MultivariateNormal) -> Array:
+    entropy = (_diagonal(p._factor()).log + (0.5 + HALF_LOG_2PI)).sum(-1)
+    return jnp.broadcast_to(entropy, p.batch_shape)
+
+
+@register_cross_entropy(MultivariateNormal, MultivariateNormal)
+def _cross_entropy(p: MultivariateNormal, q: MultivariateNormal) -> Array:
+    own, other, z = p._against(q)
+    direct = 0.5 * (jnp.square(_whiten(other, own)).sum((-2, -1)) + (z * z).sum(-1))
+    direct += (_diagonal(other).log + HALF_LOG_2PI).sum(-1)
+    return direct_unless_close(direct, _entropy(p), _kl_divergence(p, q))
+
+
+@register_kl(MultivariateNormal, MultivariateNormal)
+def _kl_divergence(p: MultivariateNormal, q: MultivariateNormal) -> Array:
+    own, other, z = p._against(q)
+    # Below the diagonal other⁻¹·own equals this, which is exactly 0 when the two agree.
+    shear = jnp.tril(_whiten(other, own - other), -1)
+    scales = scale_divergence(_diagonal(own), _diagonal(other)).sum(-1)
+    return scales + 0.5 * ((shear * shear).sum((-2, -1)) + (z * z).sum(-1))
 
 
 def _diagonal(factor: Array) -> Magnitude:

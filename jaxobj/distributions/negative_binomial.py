@@ -32,7 +32,7 @@ class NegativeBinomial(Distribution):
         -1.9634
     """
 
-    _discrete = True
+    discrete = True
 
     def __init__(
         self,
@@ -45,9 +45,8 @@ class NegativeBinomial(Distribution):
             "NegativeBinomial", "mean", mean, log_mean, NON_NEGATIVE
         )
         self.concentration = POSITIVE.parameter(concentration, "concentration")
-        self._check_parameters()
 
-    def _log_prob(self, x: Array) -> Array:
+    def log_density(self, x: Array) -> Array:
         mean = given_magnitude(self.mean, self.log_mean, NON_NEGATIVE)
         r = POSITIVE.or_nan(self.concentration)
         count, inside = as_counts(x, r.dtype)

@@ -1,7 +1,5 @@
 """The Gaussian distribution."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -9,6 +7,11 @@ from jaxobj._special.deviance import Magnitude, divide_by, exp_excess, log_ratio
 from jaxobj._special.stirling import HALF_LOG_2PI
 from jaxobj.distributions.base import direct_unless_close
 from jaxobj.distributions.location_scale import LocationScale
+from jaxobj.distributions.registry import (
+    register_cross_entropy,
+    register_entropy,
+    register_kl,
+)
 
 
 class Normal(LocationScale):
@@ -24,23 +27,27 @@ class Normal(LocationScale):
         -1.7371
     """
 
-    def _log_prob(self, x: Array) -> Array:
+    def log_density(self, x: Array) -> Array:
         return self._standardized(x, lambda z: -0.5 * z * z - HALF_LOG_2PI)
 
-    def _entropy(self) -> Array:
-        return self._scale.log + (0.5 + HALF_LOG_2PI) + jnp.zeros_like(self.loc)
 
-    def _cross_entropy(self, q: Any) -> Array | None:
-        if not isinstance(q, Normal):
-            return None
-        spread = ratio(self._scale, q._scale)
-        return direct_unless_close(self, q, 0.5 * spread * spread - q._log_prob(self.loc))
+@register_entropy(Normal)
+def _entropy(p: Normal) -> Array:
+    return p._scale.log + (0.5 + HALF_LOG_2PI) + jnp.zeros_like(p.loc)
 
-    def _kl_divergence(self, q: Any) -> Array | None:
-        if not isinstance(q, Normal):
-            return None
-        z = divide_by(self.loc - q.loc, q._scale)
-        return 0.5 * z * z + scale_divergence(self._scale, q._scale)
+
+@register_cross_entropy(Normal, Normal)
+def _cross_entropy(p: Normal, q: Normal) -> Array:
+    spread = ratio(p._scale, q._scale)
+    return direct_unless_close(
+        0.5 * spread * spread - q.log_density(p.loc), _entropy(p), _kl_divergence(p, q)
+    )
+
+
+@register_kl(Normal, Normal)
+def _kl_divergence(p: Normal, q: Normal) -> Array:
+    z = divide_by(p.loc - q.loc, q._scale)
+    return 0.5 * z * z + scale_divergence(p._scale, q._scale)
 
 
 def scale_divergence(p: Magnitude, q: Magnitude) -> Array:

@@ -16,6 +16,11 @@ from jaxobj._special.deviance import magnitude
 from jaxobj.distributions.base import Distribution
 from jaxobj.distributions.categorical import Categorical
 from jaxobj.distributions.classes import Classes, class_numbers
+from jaxobj.distributions.registry import (
+    register_cross_entropy,
+    register_entropy,
+    register_kl,
+)
 
 
 class OneHot(Classes):
@@ -37,7 +42,8 @@ class OneHot(Classes):
         0.3365
     """
 
-    _static = ("_num_classes",)
+    event_ndims = {"where": 1}
+    static_fields = ("_num_classes",)
 
     def __init__(
         self,
@@ -59,48 +65,17 @@ class OneHot(Classes):
         self.smoothing = None if isinstance(smoothing, int | float) and smoothing == 0 else amount
 
     @property
-    def batch_shape(self) -> Shape:
-        return self.labels.shape
-
-    @property
     def num_classes(self) -> int:
         return self._num_classes
 
-    def _check_pair(self, q: Distribution) -> None:
+    def check_pair(self, q: Distribution) -> None:
         if isinstance(q, Classes) and q.num_classes == self.num_classes:
-            q._check_observation(self.labels.shape)
-        super()._check_pair(q)
+            q.check_observation(self.labels.shape)
+        super().check_pair(q)
 
-    def _log_prob(self, x: Array) -> Array:
+    def log_density(self, x: Array) -> Array:
         dense = self._rows(self.batch_shape, working_dtype(self))
-        return Categorical(probs=dense.values)._log_prob(x)
-
-    def _entropy(self) -> Array:
-        labels, smoothing, spread = self._columns(self.batch_shape)
-        dtype = working_dtype(self)
-        if smoothing is None:
-            return self._on_labels(jnp.zeros(self.batch_shape, dtype), labels)
-        count = self.num_classes if spread is None else spread.sum(-1, keepdims=True).clip(1)
-        each = smoothing / jnp.asarray(count, dtype)
-        moved = smoothing - each
-        entropy = -times(moved, magnitude(each).log) - (1 - moved) * jnp.log1p(-moved)
-        return self._on_labels(entropy[..., 0], labels)
-
-    def _cross_entropy(self, q: Any) -> Array | None:
-        if not hasattr(q, "_rows"):
-            return None
-        batch = self._batch_with(q)
-        if self.smoothing is None and self.where is None:
-            return -q._log_prob(self.labels)
-        value = softmax.label_cross_entropy(q._rows(batch), *self._columns(batch))
-        return jnp.where(jnp.isnan(self.labels), jnp.nan, value)
-
-    def _kl_divergence(self, q: Any) -> Array | None:
-        if self.smoothing is None or not hasattr(q, "_rows"):
-            return self._cross_entropy(q)
-        batch = self._batch_with(q)
-        value = softmax.kl_divergence(self._rows(batch), q._rows(batch))
-        return self._on_labels(value, self._columns(batch)[0])
+        return Categorical(probs=dense.values).log_density(x)
 
     def _columns(self, batch: Shape) -> tuple[Array, Array | None, Array | None]:
         """The labels (−1 if impossible), smoothing and mask, shaped to stand beside rows."""
@@ -128,3 +103,34 @@ class OneHot(Classes):
     def _on_labels(self, value: Array, labels: Array) -> Array:
         value = jnp.where(labels[..., 0] < 0, jnp.inf, value)
         return jnp.where(jnp.isnan(self.labels), jnp.nan, value)
+
+
+@register_entropy(OneHot)
+def _entropy(p: OneHot) -> Array:
+    labels, smoothing, spread = p._columns(p.batch_shape)
+    dtype = working_dtype(p)
+    if smoothing is None:
+        return p._on_labels(jnp.zeros(p.batch_shape, dtype), labels)
+    count = p.num_classes if spread is None else spread.sum(-1, keepdims=True).clip(1)
+    each = smoothing / jnp.asarray(count, dtype)
+    moved = smoothing - each
+    entropy = -times(moved, magnitude(each).log) - (1 - moved) * jnp.log1p(-moved)
+    return p._on_labels(entropy[..., 0], labels)
+
+
+@register_cross_entropy(OneHot, Classes)
+def _cross_entropy(p: OneHot, q: Classes) -> Array:
+    batch = p._batch_with(q)
+    if p.smoothing is None and p.where is None:
+        return -q.log_density(p.labels)
+    value = softmax.label_cross_entropy(q._rows(batch), *p._columns(batch))
+    return jnp.where(jnp.isnan(p.labels), jnp.nan, value)
+
+
+@register_kl(OneHot, Classes)
+def _kl_divergence(p: OneHot, q: Classes) -> Array:
+    if p.smoothing is None:
+        return _cross_entropy(p, q)
+    batch = p._batch_with(q)
+    value = softmax.kl_divergence(p._rows(batch), q._rows(batch))
+    return p._on_labels(value, p._columns(batch)[0])

@@ -1,7 +1,5 @@
 """The Poisson distribution."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jax import Array
 
@@ -18,6 +16,9 @@ from jaxobj._special.deviance import (
 from jaxobj._special.stirling import factorial_remainder, factorial_slope
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.counts import as_counts, count_residual
+from jaxobj.distributions.registry import (
+    register_kl,
+)
 
 
 class Poisson(Distribution):
@@ -32,7 +33,7 @@ class Poisson(Distribution):
         -9.1780
     """
 
-    _discrete = True
+    discrete = True
 
     def __init__(self, *, rate: ArrayLike | None = None, log_rate: ArrayLike | None = None) -> None:
         self.rate, self.log_rate = value_or_log("Poisson", "rate", rate, log_rate, NON_NEGATIVE)
@@ -41,7 +42,7 @@ class Poisson(Distribution):
     def _rate(self) -> Magnitude:
         return given_magnitude(self.rate, self.log_rate, NON_NEGATIVE)
 
-    def _log_prob(self, x: Array) -> Array:
+    def log_density(self, x: Array) -> Array:
         rate = self._rate
         count, inside = as_counts(x, rate.value.dtype)
         k, residual = count.high, count_residual(count, rate)
@@ -54,19 +55,19 @@ class Poisson(Distribution):
         )
         return on_support(log_prob, inside, jnp.isnan(x))
 
-    def _kl_divergence(self, q: Any) -> Array | None:
-        if not isinstance(q, Poisson):
-            return None
-        own, other = self._rate, q._rate
-        u, gap = log_ratio(other, own), other.value - own.value
-        if own.given_as_log or other.given_as_log:
-            gap = refined(gap, jnp.where(jnp.abs(u) < 1, own.value * jnp.expm1(u), gap))
-        value = deviance(own.value, other.value, u)
-        slope = jnp.where(own.log == -jnp.inf, 0, -u)
-        slope = jnp.where(value == jnp.inf, 0, slope)
-        in_own = (own.log, slope * own.value) if own.given_as_log else (own.value, slope)
-        parameter, score = _score(other, own.value, -gap)
-        return with_slopes(value, in_own, (parameter, -score), where=value != jnp.inf)
+
+@register_kl(Poisson, Poisson)
+def _kl_divergence(p: Poisson, q: Poisson) -> Array:
+    own, other = p._rate, q._rate
+    u, gap = log_ratio(other, own), other.value - own.value
+    if own.given_as_log or other.given_as_log:
+        gap = refined(gap, jnp.where(jnp.abs(u) < 1, own.value * jnp.expm1(u), gap))
+    value = deviance(own.value, other.value, u)
+    slope = jnp.where(own.log == -jnp.inf, 0, -u)
+    slope = jnp.where(value == jnp.inf, 0, slope)
+    in_own = (own.log, slope * own.value) if own.given_as_log else (own.value, slope)
+    parameter, score = _score(other, own.value, -gap)
+    return with_slopes(value, in_own, (parameter, -score), where=value != jnp.inf)
 
 
 def _score(rate: Magnitude, k: Array, residual: Array) -> tuple[Array, Array]:

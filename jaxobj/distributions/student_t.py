@@ -10,6 +10,9 @@ from jaxobj._special.deviance import exp_excess
 from jaxobj._special.stirling import HALF_LOG_2PI, stirling_error
 from jaxobj.distributions.base import on_support
 from jaxobj.distributions.location_scale import LocationScale
+from jaxobj.distributions.registry import (
+    register_entropy,
+)
 
 
 class StudentT(LocationScale):
@@ -37,7 +40,7 @@ class StudentT(LocationScale):
         self.df = POSITIVE.parameter(df, "df")
         super().__init__(loc, scale, log_scale=log_scale)
 
-    def _log_prob(self, x: Array) -> Array:
+    def log_density(self, x: Array) -> Array:
         residual, inside, missing = self._residual(x)
         df, scale = POSITIVE.or_nan(self.df), self._scale
         width = scale.value * jnp.sqrt(df)
@@ -62,11 +65,13 @@ class StudentT(LocationScale):
         )
         return on_support(log_prob, inside, missing)
 
-    def _entropy(self) -> Array:
-        df = POSITIVE.or_nan(self.df)
-        standard = 0.5 + divide(jnp.full_like(df, 0.5), df) - _log_normalizer(df)
-        standard += (df + 1) * derivative(_log_normalizer)(df)
-        return standard + self._scale.log + jnp.zeros_like(self.loc)
+
+@register_entropy(StudentT)
+def _entropy(p: StudentT) -> Array:
+    df = POSITIVE.or_nan(p.df)
+    standard = 0.5 + divide(jnp.full_like(df, 0.5), df) - _log_normalizer(df)
+    standard += (df + 1) * derivative(_log_normalizer)(df)
+    return standard + p._scale.log + jnp.zeros_like(p.loc)
 
 
 def _log_normalizer(df: Array) -> Array:

@@ -19,7 +19,7 @@ def as_objective(function: Callable[..., Any], name: str, has_aux: bool = False)
 class PlainObjective(Objective):
     """A user's own function. It is handed `sample_weight` only when one is given."""
 
-    _static = ("has_aux", "name")
+    static_fields = ("has_aux", "name")
 
     def __init__(self, function: Callable[..., Any], name: str, has_aux: bool) -> None:
         self.function = as_pytree(function, name)

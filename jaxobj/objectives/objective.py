@@ -18,7 +18,7 @@ class Objective(Value, abc.ABC):
     With `has_aux` it is `(scalar, aux)`. Other keywords go to the log-likelihood or loss.
     """
 
-    _static = ("has_aux",)
+    static_fields = ("has_aux",)
     has_aux: bool
 
     def __call__(

@@ -60,7 +60,7 @@ def laplace_approximation(
 class LaplaceApproximation(Value):
     """A Gaussian over the floating-point leaves of the parameters."""
 
-    _static = ("_obstacle",)
+    static_fields = ("_obstacle",)
 
     def __init__(
         self, mean: PyTree, std: PyTree, expansion: Expansion, obstacle: str | None

@@ -49,7 +49,7 @@ class Term(Value, abc.ABC):
 class Selective(Term):
     """A term over the leaves that `select` names."""
 
-    _static = ("selection",)
+    static_fields = ("selection",)
 
     def __init__(self, select: Select) -> None:
         self.selection = as_selection(select)

@@ -28,7 +28,7 @@ def test_a_shared_covariance_is_factorised_once():
     q = MultivariateNormal(LOCS, covariance=np.eye(3))
     lines = str(jax.make_jaxpr(q.log_prob)(POINTS)).splitlines()
     factorisations = [line for line in lines if "= cholesky " in line]
-    assert len(factorisations) == 1 and "f32[3,3]" in factorisations[0]
+    assert len(factorisations) == 1 and "f32[1,1,3,3]" in factorisations[0]
 
 
 def test_with_diagonal_matrices_the_kl_of_a_batch_is_that_of_independent_normals():
