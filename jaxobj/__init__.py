@@ -19,10 +19,11 @@ from jaxobj.distributions.one_hot import OneHot
 from jaxobj.distributions.poisson import Poisson
 from jaxobj.distributions.student_t import StudentT
 from jaxobj.information import cross_entropy, entropy, kl_divergence, self_information
-from jaxobj.objectives.likelihood import log_likelihood, map_objective, mle_objective
+from jaxobj.objectives.likelihood import map_objective, mle_objective
 from jaxobj.objectives.losses import mse, nll
 from jaxobj.objectives.minibatch import minibatch
 from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.observations import log_likelihood
 from jaxobj.objectives.regularized import regularized_objective
 from jaxobj.priors.densities import elastic_net_prior, gaussian_prior, laplace_prior, prior_from
 from jaxobj.priors.penalties import Penalty, l1_penalty, l2_penalty

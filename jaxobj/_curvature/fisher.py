@@ -19,7 +19,6 @@ from jaxobj.distributions.base import Distribution, map_parameters
 from jaxobj.distributions.empirical import Empirical
 from jaxobj.distributions.registry import KL
 from jaxobj.information import kl_divergence
-from jaxobj.objectives.likelihood import LogLikelihood
 
 
 def has_fisher(problem: Problem) -> bool:
@@ -50,10 +49,8 @@ def local_divergence(problem: Problem, x: Array, data: tuple[Any, ...]) -> Calla
 
 def _model(problem: Problem, x: Array, data: tuple[Any, ...]) -> Any:
     """The model's distribution, or `None` if the objective does not show one."""
-    loglik = getattr(problem.objective, "loglik", None)
-    if not isinstance(loglik, LogLikelihood):
-        return None
-    return loglik.distribution(problem.params(x), data, {})
+    likelihood = problem.objective.likelihood
+    return likelihood and likelihood.distribution(problem.params(x), data, {})
 
 
 def _divergence(q: Distribution) -> Callable[[Distribution], Array]:

@@ -8,11 +8,10 @@ from jax import Array
 from jax.flatten_util import ravel_pytree
 
 from jaxobj._core.arrays import cast_like, working_dtype
-from jaxobj._core.integers import refuse_integer_zeros
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import PyTree
 from jaxobj.objectives.likelihood import LikelihoodObjective
-from jaxobj.objectives.objective import Objective, trainable_kinks
+from jaxobj.objectives.objective import Objective, prepared, trainable_kinks
 from jaxobj.priors import kinks
 from jaxobj.priors.kinks import Kink
 
@@ -39,12 +38,12 @@ class Problem:
     def __init__(
         self, objective: Objective, params: PyTree, data: tuple[Any, ...], weights: Array | None
     ) -> None:
+        data = prepared(objective, params, data, weights)
         self.objective, self.data, self.weights, self._params = objective, data, weights, params
         leaves = jax.tree.map(lambda x: x.astype(working_dtype(x)), trainable(params))
         with jax.numpy_dtype_promotion("standard"):
             self.start, self.unravel = ravel_pytree(leaves)
         value = jax.eval_shape(lambda: self._smooth(self.params(self.start)))
-        refuse_integer_zeros(self._smooth, self.params(self.start))
         self.eps = max(
             float(jnp.finfo(working_dtype(x)).eps)
             for x in [*jax.tree.leaves(leaves), jnp.zeros((), value.dtype)]

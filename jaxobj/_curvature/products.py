@@ -10,11 +10,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj._core.data import Dataset
-from jaxobj._core.reduction import as_weights, weighted_sum
+from jaxobj._core.reduction import as_weights, total_weight, weighted_sum
 from jaxobj._curvature.fisher import local_divergence
 from jaxobj._curvature.problem import Problem
 from jaxobj._kernels.rows import window
-from jaxobj.objectives.likelihood import LikelihoodObjective
 
 Product = Callable[[Array], Array]
 
@@ -27,8 +26,7 @@ class Curvature:
 
     def __init__(self, problem: Problem, fisher: bool) -> None:
         self.problem, self.fisher = problem, fisher
-        objective = problem.objective
-        self.likelihood = objective if isinstance(objective, LikelihoodObjective) else None
+        self.likelihood = problem.objective.likelihood
 
     def product(self, x: Array) -> Product:
         """The function that multiplies a vector by the curvature at `x`."""
@@ -117,24 +115,26 @@ class Curvature:
         return self.likelihood.log_probs(self.problem.params(x), data, {})[0]
 
     def _of_prior(self, x: Array) -> Product:
-        prior = None if self.likelihood is None else self.likelihood.prior
-        if prior is None:
-            return jnp.zeros_like
-        return _hessian_product(lambda step: -prior.smooth_part(self.problem.params(x + step)), x)
+        problem = self.problem
+        return _hessian_product(
+            lambda step: problem.objective.regularizer(problem.params(x + step)), x
+        )
 
     def _of_data(self, x: Array, rows: Dataset) -> Product:
         data, shape = rows[0], self._observations(rows)
         weights = as_weights(rows[1], shape)
+        every = jnp.zeros(self._observations((self.problem.data, None)), x.dtype)
+        scale = self.problem.objective.scale(total_weight(every, self.problem.weights))
         divergence = local_divergence(self.problem, x, data) if self.fisher else None
 
         def total(step: Array) -> Array:
             each = -self.log_probs(x + step, data) if divergence is None else divergence(step)
-            return weighted_sum(jnp.broadcast_to(each, shape), weights)
+            return scale * weighted_sum(jnp.broadcast_to(each, shape), weights)
 
         return _hessian_product(total, x)
 
 
-def _hessian_product(function: Callable[[Array], Array], like: Array) -> Product:
+def _hessian_product(function: Callable[[Array], Any], like: Array) -> Product:
     """Products with the Hessian of `function` at 0."""
     return jax.linearize(jax.grad(function), jnp.zeros_like(like))[1]
 

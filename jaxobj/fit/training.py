@@ -11,7 +11,6 @@ from jax import Array, lax
 from jaxobj._core.checks import whole_number
 from jaxobj._core.compilation import compiled
 from jaxobj._core.data import as_data
-from jaxobj._core.integers import refuse_integer_zeros
 from jaxobj._core.progress import Progress
 from jaxobj._core.reduction import total_weight
 from jaxobj._core.trees import merged, trainable
@@ -21,7 +20,7 @@ from jaxobj.fit.weight_decay import PriorState, require_optimizer
 from jaxobj.objectives.functions import as_objective
 from jaxobj.objectives.likelihood import LikelihoodObjective
 from jaxobj.objectives.minibatch import MinibatchObjective
-from jaxobj.objectives.objective import Objective, trainable_kinks
+from jaxobj.objectives.objective import Objective, prepared, trainable_kinks
 
 State = tuple[PyTree, optax.OptState]
 Step = Callable[[State, Any], tuple[State, Array]]
@@ -117,9 +116,6 @@ def stepper(
     elif isinstance(objective, MinibatchObjective) and weights is not None:
         kwargs = {"count": share * total_weight(jnp.zeros(()), weights)}
     kinks = trainable_kinks(objective, params)
-    refuse_integer_zeros(
-        lambda x: objective.evaluate(x, data, weights, kwargs, smooth=True)[0], params
-    )
 
     def step(state: State, batch: Any) -> tuple[State, Array]:
         rows, weights = batch
@@ -158,6 +154,7 @@ def _train(
     key: Array | None,
     progress: bool,
 ) -> tuple[State, Array]:
+    data = prepared(objective, params, data, weights)
     rows = 1 if batch_size is None else _count_rows((data, weights))
     size = min(batch_size or rows, rows)
     state, step = stepper(objective, params, data, weights, optimizer, size / max(rows, 1))

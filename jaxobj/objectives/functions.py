@@ -8,6 +8,7 @@ from jax import Array
 from jaxobj._core.arrays import as_float
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import as_pytree
+from jaxobj.objectives.calls import name_of, split_aux
 from jaxobj.objectives.objective import Objective
 
 
@@ -26,6 +27,9 @@ class PlainObjective(Objective):
         self.name = name
         self.has_aux = has_aux
 
+    def __repr__(self) -> str:
+        return name_of(self.function)
+
     def evaluate(
         self,
         params: PyTree,
@@ -36,7 +40,8 @@ class PlainObjective(Objective):
         smooth: bool,
     ) -> tuple[Array, Any]:
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
-        value, aux = self._split_aux(self.function(params, *data, **weights, **kwargs), self.name)
+        output = self.function(params, *data, **weights, **kwargs)
+        value, aux = split_aux(output, self.has_aux, self.name)
         return as_scalar(value, self.name), aux
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from jax import Array
 
-from jaxobj._core.arrays import as_float
 from jaxobj._core.reduction import as_weights, weighted_sum
 from jaxobj._core.types import ArrayLike, PyTree
-from jaxobj._core.value import Value, as_pytree
-from jaxobj.information import require_distribution, self_information
+from jaxobj._core.value import as_pytree
+from jaxobj.objectives.calls import name_of
 from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.observations import Likelihood
 from jaxobj.priors.kinks import Kinks
 from jaxobj.priors.prior import Prior, as_prior
 from jaxobj.priors.terms import add_up
@@ -54,38 +54,6 @@ def mle_objective(loglik: Callable[..., Any], *, has_aux: bool = False) -> "Like
     return LikelihoodObjective(loglik, None, has_aux)
 
 
-def log_likelihood(model: Callable[..., Any]) -> "LogLikelihood":
-    """Turns `model(params, *inputs) -> distribution` into `loglik(params, *inputs, y)`.
-
-    Solvers can then see the distribution, and so use the Fisher matrix.
-
-    Examples:
-        >>> from jaxobj import Poisson
-        >>> loglik = log_likelihood(lambda w, x: Poisson(log_rate=w * x))
-        >>> print(f"{loglik(0.5, 2.0, 3):.4f}")
-        -1.5100
-    """
-    return LogLikelihood(model)
-
-
-class LogLikelihood(Value):
-    """A log-likelihood that keeps its model in view."""
-
-    def __init__(self, model: Callable[..., Any]) -> None:
-        self.model = as_pytree(model, "model")
-
-    def __call__(self, params: PyTree, *data: Any, **kwargs: Any) -> Array:
-        q = self.distribution(params, data, kwargs)
-        return -self_information(q, data[-1])
-
-    def distribution(self, params: PyTree, data: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not data:
-            raise TypeError("The observations are missing. Call it as loglik(params, *inputs, y).")
-        q = self.model(params, *data[:-1], **kwargs)
-        require_distribution(q, "The model's output")
-        return q
-
-
 class LikelihoodObjective(Objective):
     """An MLE objective, or with a prior a MAP objective."""
 
@@ -96,8 +64,28 @@ class LikelihoodObjective(Objective):
                 "applied twice. Pass the log-likelihood itself, and add priors with first + second."
             )
         self.loglik = as_pytree(loglik, "loglik")
-        self.prior = prior
+        self._prior = prior
         self.has_aux = has_aux
+
+    def __repr__(self) -> str:
+        if self.prior is None:
+            return f"mle_objective({name_of(self.loglik)})"
+        return f"map_objective({name_of(self.loglik)}, {self.prior!r})"
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return Likelihood(self.loglik, self.has_aux)
+
+    @property
+    def prior(self) -> Prior | None:
+        return self._prior
+
+    @property
+    def is_log_joint(self) -> bool:
+        return True
+
+    def regularizer(self, params: PyTree) -> Array | float:
+        return 0.0 if self.prior is None else -self.prior.smooth_part(params)
 
     def evaluate(
         self,
@@ -120,18 +108,4 @@ class LikelihoodObjective(Objective):
     def log_probs(
         self, params: PyTree, data: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Array, Any]:
-        output, aux = self._split_aux(self.loglik(params, *data, **kwargs), "loglik")
-        if hasattr(output, "log_prob"):
-            raise TypeError(
-                "loglik returned a distribution. Return its log_prob(y), or wrap the function in "
-                "log_likelihood()."
-            )
-        log_probs = as_float(output, "loglik's result")
-        if not log_probs.ndim:
-            raise ValueError(
-                "loglik returned a scalar, but must return one log-probability per observation: "
-                "a sum cannot be told from a mean, and a mean makes the prior N times too strong. "
-                "Drop the .sum() or .mean(). If the likelihood does not factorise, return "
-                "total[None]."
-            )
-        return log_probs, aux
+        return self.likelihood.log_probs(params, data, kwargs)

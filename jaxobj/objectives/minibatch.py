@@ -11,7 +11,9 @@ from jaxobj._core.reduction import as_count, as_weights, per_count, total_weight
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj.objectives.likelihood import LikelihoodObjective
 from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.observations import Likelihood
 from jaxobj.priors.kinks import Kinks, scale_kinks
+from jaxobj.priors.prior import Prior
 
 
 def minibatch(objective: LikelihoodObjective, num_data: ArrayLike) -> "MinibatchObjective":
@@ -59,6 +61,25 @@ class MinibatchObjective(Objective):
         self.objective = objective
         self.num_data = num_data
         self.has_aux = objective.has_aux
+
+    def __repr__(self) -> str:
+        return f"minibatch({self.objective!r}, num_data={self.num_data!s})"
+
+    @property
+    def likelihood(self) -> Likelihood:
+        return self.objective.likelihood
+
+    @property
+    def prior(self) -> Prior | None:
+        return self.objective.prior
+
+    @property
+    def is_per_observation(self) -> bool:
+        return True
+
+    def regularizer(self, params: PyTree) -> Array:
+        total = jnp.asarray(self.objective.regularizer(params))
+        return total / POSITIVE.or_nan(self.num_data.astype(total.dtype))
 
     def evaluate(
         self,

@@ -4,22 +4,62 @@ import abc
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._core.arrays import is_float
+from jaxobj._core.data import without_padding
+from jaxobj._core.derivatives import divide_or_zero
+from jaxobj._core.integers import refuse_integer_starts
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import Value
+from jaxobj.objectives.observations import Likelihood
 from jaxobj.priors.kinks import Kinks
+from jaxobj.priors.prior import Prior
 
 
 class Objective(Value, abc.ABC):
     """`objective(params, *data, sample_weight=None, **kwargs)` is a scalar to minimise.
 
     With `has_aux` it is `(scalar, aux)`. Other keywords go to the log-likelihood or loss.
+
+    A solver asks an objective what it offers, and a wrapper passes the answers on. One that has a
+    `likelihood` is, apart from its `kinks`,
+
+        scale(total weight) · Σ sample_weight · −likelihood.log_probs + regularizer(params).
     """
 
     static_fields = ("has_aux",)
     has_aux: bool
+
+    @property
+    def likelihood(self) -> Likelihood | None:
+        """The log-probability of each observation, and the model behind it, if they are known."""
+        return None
+
+    @property
+    def prior(self) -> Prior | None:
+        """The prior that the objective holds."""
+        return None
+
+    @property
+    def is_log_joint(self) -> bool:
+        """Whether this is exactly −log p(data, params), summed over all the data passed."""
+        return False
+
+    @property
+    def is_per_observation(self) -> bool:
+        """Whether the likelihood is divided by the total weight, or by the keyword `count`."""
+        return False
+
+    def scale(self, total_weight: Array) -> Array:
+        """The factor on the weighted sum over the observations."""
+        one = jnp.ones_like(total_weight)
+        return divide_or_zero(one, total_weight) if self.is_per_observation else one
+
+    def regularizer(self, params: PyTree) -> Array | float:
+        """The smooth terms in which the data have no part."""
+        return 0.0
 
     def __call__(
         self, params: PyTree, *data: Any, sample_weight: ArrayLike | None = None, **kwargs: Any
@@ -42,20 +82,21 @@ class Objective(Value, abc.ABC):
     def kinks(self, params: PyTree) -> Kinks:
         return [None] * len(jax.tree.leaves(params))
 
-    def _split_aux(self, output: Any, name: str) -> tuple[Any, Any]:
-        if self.has_aux:
-            if not isinstance(output, tuple | list) or len(output) != 2:
-                raise TypeError(f"With has_aux=True, {name} must return a pair, (values, aux).")
-            return output[0], output[1]
-        if isinstance(output, tuple):
-            raise TypeError(
-                f"{name} returned a tuple. Return the values alone, or for (values, aux) build "
-                "the objective with has_aux=True."
-            )
-        return output, None
-
 
 def trainable_kinks(objective: Objective, params: PyTree) -> Kinks:
     """The objective's kinks, for the floating leaves alone."""
     pairs = zip(objective.kinks(params), jax.tree.leaves(params), strict=True)
     return [kink for kink, leaf in pairs if is_float(leaf)]
+
+
+def prepared(
+    objective: Objective, params: PyTree, data: tuple[Any, ...], weights: Array | None
+) -> tuple[Any, ...]:
+    """The data as a fit should see them, after refusing an integer start."""
+    kwargs = {"count": 1.0} if objective.is_per_observation else {}
+
+    def value(params: PyTree, data: tuple[Any, ...]) -> Array:
+        return objective.evaluate(params, data, weights, kwargs, smooth=True)[0]
+
+    refuse_integer_starts(lambda params: value(params, data), params)
+    return without_padding(lambda data: value(params, data), data, weights)

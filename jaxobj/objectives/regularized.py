@@ -10,8 +10,10 @@ from jaxobj._core.arrays import promote
 from jaxobj._core.checks import NON_NEGATIVE
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import as_pytree
+from jaxobj.objectives.calls import name_of
 from jaxobj.objectives.functions import as_objective, as_scalar
 from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.observations import Likelihood
 from jaxobj.priors.kinks import Kink, Kinks, scale_kinks
 from jaxobj.priors.penalties import Penalty
 from jaxobj.priors.prior import Prior
@@ -59,6 +61,25 @@ class RegularizedObjective(Objective):
         if self.alpha.ndim:
             raise ValueError(f"alpha has shape {self.alpha.shape}. Pass one; use vmap for many.")
 
+    def __repr__(self) -> str:
+        parts = f"{self.loss!r}, {name_of(self.penalty)}, alpha={self.alpha!s}"
+        return f"regularized_objective({parts})"
+
+    @property
+    def likelihood(self) -> Likelihood | None:
+        return self.loss.likelihood
+
+    @property
+    def prior(self) -> Prior | None:
+        return self.loss.prior
+
+    @property
+    def is_per_observation(self) -> bool:
+        return self.loss.is_per_observation
+
+    def regularizer(self, params: PyTree) -> Array:
+        return self._penalized(jnp.asarray(self.loss.regularizer(params)), params, smooth=True)
+
     def evaluate(
         self,
         params: PyTree,
@@ -69,14 +90,7 @@ class RegularizedObjective(Objective):
         smooth: bool,
     ) -> tuple[Array, Any]:
         loss, aux = self.loss.evaluate(params, data, sample_weight, kwargs, smooth=smooth)
-        penalty = self.penalty
-        cost = (
-            penalty.smooth_part(params)
-            if smooth and isinstance(penalty, Penalty)
-            else penalty(params)
-        )
-        loss, cost = promote((loss, as_scalar(cost, "penalty")))
-        return loss + NON_NEGATIVE.or_nan(self.alpha.astype(loss.dtype)) * cost, aux
+        return self._penalized(loss, params, smooth), aux
 
     def kinks(self, params: PyTree) -> Kinks:
         inner = self.loss.kinks(params)
@@ -84,6 +98,16 @@ class RegularizedObjective(Objective):
             return inner
         own = scale_kinks(self.penalty.kinks(params), NON_NEGATIVE.or_nan(self.alpha))
         return [_merge(a, b) if a and b else a or b for a, b in zip(inner, own, strict=True)]
+
+    def _penalized(self, loss: Array, params: PyTree, smooth: bool) -> Array:
+        penalty = self.penalty
+        cost = (
+            penalty.smooth_part(params)
+            if smooth and isinstance(penalty, Penalty)
+            else penalty(params)
+        )
+        loss, cost = promote((loss, as_scalar(cost, "penalty")))
+        return loss + NON_NEGATIVE.or_nan(self.alpha.astype(loss.dtype)) * cost
 
 
 def _merge(inner: Kink, own: Kink) -> Kink:

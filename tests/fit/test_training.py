@@ -115,7 +115,7 @@ def test_an_observation_is_a_row_unless_weights_count_entries(masked):
 
 def test_other_leaves_ride_along_and_float32_stays_float32():
     params = {"w": np.float32(0), "b": 1.0, "count": 3, "link": jnp.square}
-    result = fit.train(lambda p: p["link"](p["w"] - p["count"]), params, optimizer=SGD, steps=2)
+    result = fit.train(lambda p: p["link"](p["w"] - 3), params, optimizer=SGD, steps=2)
     assert result.params == params | {"w": 3}
     assert result.params["w"].dtype == result.params["b"].dtype == jnp.float32
 

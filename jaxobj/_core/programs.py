@@ -1,0 +1,133 @@
+"""Questions about a traced program: whether it equals another, and what flows where in it."""
+
+import hashlib
+import weakref
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+
+from jaxobj._core.checks import is_concrete
+
+# These parameters hold Python functions that are made anew by each trace. The equation's own
+# jaxpr says what it computes, and a derivative that has been taken is in the program already.
+_RULES = frozenset(
+    {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "rule", "computation", "policy"}
+)
+_FINGERPRINTS: weakref.WeakKeyDictionary[Jaxpr, Hashable] = weakref.WeakKeyDictionary()
+
+
+def fingerprint(jaxpr: Jaxpr) -> Hashable:
+    """Equal for two programs only if they compute the same from their constants and inputs."""
+    if jaxpr not in _FINGERPRINTS:
+        numbers: dict[Any, int] = {}
+
+        def define(variables: Sequence[Any]) -> Hashable:
+            for variable in variables:
+                numbers.setdefault(variable, len(numbers))
+            return tuple(variable.aval for variable in variables)
+
+        def read(atoms: Sequence[Any]) -> Hashable:
+            return tuple(
+                (x.aval, digest(x.val)) if isinstance(x, Literal) else numbers[x] for x in atoms
+            )
+
+        parts = [define(jaxpr.constvars), define(jaxpr.invars)]
+        for step in jaxpr.eqns:
+            settings = tuple((k, _setting(v)) for k, v in step.params.items() if k not in _RULES)
+            parts.append((step.primitive, settings, read(step.invars), define(step.outvars)))
+        _FINGERPRINTS[jaxpr] = (*parts, read(jaxpr.outvars))
+    return _FINGERPRINTS[jaxpr]
+
+
+def digest(value: Any) -> Hashable:
+    """Equal for two arrays only if they hold the same now. A tracer's equals no other."""
+    if not is_concrete(value) or not getattr(value, "is_fully_addressable", True):
+        return object()
+    if jax.numpy.issubdtype(getattr(value, "dtype", float), jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    array = np.asarray(value)
+    content = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return array.shape, array.dtype, hashlib.sha256(content.data).digest()
+
+
+def equations(jaxpr: Jaxpr) -> Iterator[Any]:
+    """Every equation, at any depth."""
+    for step in jaxpr.eqns:
+        yield step
+        for inner in _inner_programs(step):
+            yield from equations(inner)
+
+
+def flow(jaxpr: Jaxpr, marked: Sequence[bool]) -> tuple[list[bool], set[np.dtype]]:
+    """Which outputs the marked inputs reach as numbers, and the dtypes that they pass through.
+
+    A comparison, an index and a random key take no number onwards.
+    """
+    reached: set[Any] = {x for x, mark in zip(jaxpr.invars, marked, strict=True) if mark}
+    dtypes = {x.aval.dtype for x in reached}
+
+    def marks(atoms: Sequence[Any]) -> list[bool]:
+        return [not isinstance(x, Literal) and x in reached for x in atoms]
+
+    for step in jaxpr.eqns:
+        inputs = marks(_operands(step))
+        if not any(inputs):
+            continue
+        outputs = [True] * len(step.outvars)
+        if programs := _inner_programs(step):
+            outputs = [False] * len(step.outvars)
+            for inner in programs:
+                aligned = len(inner.invars) == len(inputs) and step.primitive.name != "scan"
+                found, more = flow(inner, inputs if aligned else _floats(inner.invars))
+                if len(found) != len(outputs) or not aligned:
+                    found = _floats(step.outvars)
+                outputs = [a or b for a, b in zip(outputs, found, strict=True)]
+                dtypes |= more
+        for x, mark in zip(step.outvars, outputs, strict=True):
+            if mark and _is_a(x, np.number):
+                reached.add(x)
+                dtypes.add(x.aval.dtype)
+    return marks(jaxpr.outvars), dtypes
+
+
+def _operands(step: Any) -> Sequence[Any]:
+    """The inputs of an equation, less those that only choose among the others."""
+    name, inputs = step.primitive.name, step.invars
+    if name in ("gather", "dynamic_slice"):
+        return inputs[:1]
+    if name == "dynamic_update_slice":
+        return inputs[:2]
+    if name.startswith("scatter"):
+        return inputs[::2]
+    if name in ("scan", "while"):  # What a loop does with an integer is taken to be counting.
+        return [x for x in inputs if _is_a(x, np.floating)]
+    return inputs[1:] if name in ("cond", "select_n") else inputs
+
+
+def _is_a(atom: Any, kind: type) -> bool:
+    return hasattr(atom.aval, "dtype") and jax.numpy.issubdtype(atom.aval.dtype, kind)
+
+
+def _floats(atoms: Sequence[Any]) -> list[bool]:
+    return [_is_a(x, np.floating) for x in atoms]
+
+
+def _inner_programs(step: Any) -> list[Jaxpr]:
+    values = (x for v in step.params.values() for x in (v if isinstance(v, tuple) else (v,)))
+    programs = (x.jaxpr if isinstance(x, ClosedJaxpr) else x for x in values)
+    return [x for x in programs if isinstance(x, Jaxpr)]
+
+
+def _setting(value: Any) -> Hashable:
+    if isinstance(value, ClosedJaxpr):
+        return fingerprint(value.jaxpr), tuple(map(digest, value.consts))
+    if isinstance(value, Jaxpr):
+        return fingerprint(value)
+    if isinstance(value, tuple | list):
+        return tuple(map(_setting, value))
+    if isinstance(value, np.ndarray | jax.Array):
+        return digest(value)
+    return value if isinstance(value, Hashable) else object()
