@@ -28,6 +28,7 @@ from jaxobj.objectives.regularized import regularized_objective
 from jaxobj.priors.densities import elastic_net_prior, gaussian_prior, laplace_prior, prior_from
 from jaxobj.priors.penalties import Penalty, l1_penalty, l2_penalty
 from jaxobj.priors.prior import Prior
+from jaxobj.priors.product import gaussian_product
 
 __version__ = "0.1.0"
 
@@ -53,6 +54,7 @@ __all__ = [
     "elastic_net_prior",
     "entropy",
     "gaussian_prior",
+    "gaussian_product",
     "kl_divergence",
     "l1_penalty",
     "l2_penalty",

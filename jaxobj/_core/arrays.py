@@ -1,5 +1,6 @@
 """From what users pass to JAX arrays of one working dtype."""
 
+import datetime
 from typing import Any, TypeVar
 
 import jax
@@ -10,6 +11,8 @@ from jax import Array
 from jaxobj._core.types import ArrayLike, PyTree
 
 Tree = TypeVar("Tree")
+
+_TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 def as_array(x: ArrayLike, name: str) -> Array:
@@ -26,6 +29,38 @@ def as_array(x: ArrayLike, name: str) -> Array:
         if np.any(x > limit.max) or np.any(x < limit.min):
             x = np.asarray(x, float)
     return jnp.asarray(x)
+
+
+def as_exact(x: ArrayLike, name: str) -> Array:
+    """As `as_array`, for counts and identities: an integer is never rounded."""
+    array = as_array(x, name)
+    if is_float(array) and not isinstance(x, Array) and (lost := rounding(x, name)) is not None:
+        given = _as_numpy(x, name) if not isinstance(x, int) else np.asarray(x)
+        if given.dtype.kind in "iuO" and lost.any():
+            raise ValueError(
+                f"{name} holds the integer {given[lost != 0].flat[0]}, which fits in neither "
+                'int32 nor float32. Turn on x64, with jax.config.update("jax_enable_x64", True), '
+                "or pass float32 numbers if rounding does no harm."
+            )
+    return array
+
+
+def rounding(x: ArrayLike, name: str) -> np.ndarray | None:
+    """What JAX's default float drops of host numbers too large for it to hold every integer.
+
+    It is `None` if there are no such numbers.
+    """
+    if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x)):
+        return None
+    dtype, given = jnp.result_type(float), _as_numpy(float(x) if isinstance(x, int) else x, name)
+    if given.dtype.itemsize < 4:
+        return None
+    limits, size = np.finfo(dtype), np.abs(given.astype(float))
+    large = (size > 2 / limits.eps) & (size < limits.max)
+    if not large.any():
+        return None
+    given = np.where(large, given, 0).astype(np.longdouble)
+    return (given - given.astype(dtype)).astype(dtype)
 
 
 def as_float(x: ArrayLike, name: str) -> Array:
@@ -71,7 +106,9 @@ def cast_like(leaf: Array, setting: Array) -> Array:
 def _as_numpy(x: Any, name: str) -> np.ndarray:
     try:
         array = np.asarray(x)
-        if array.dtype == object and hasattr(x, "to_numpy"):  # pandas: mixed or nullable columns
+        if array.dtype == object and any(issubclass(t, _TIMES) for t in set(map(type, array.flat))):
+            array = np.empty(0, "datetime64")  # pandas would turn them into counts of its ticks.
+        elif array.dtype == object and hasattr(x, "to_numpy"):  # pandas: mixed or nullable columns
             array = x.to_numpy(dtype=float, na_value=np.nan)
         elif isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
             # What lies under the mask is not data.

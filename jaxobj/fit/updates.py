@@ -1,5 +1,6 @@
 """Exact zeros for L1 terms, under any optimiser and with no step size."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -36,6 +37,11 @@ def kinked_update(
 
     `value` and `value_fn` among the extra arguments are of the whole sum.
     """
+    if any(kinks) and has_state(state, optax.contrib.ScheduleFreeState):
+        raise ValueError(
+            "A schedule-free optimiser returns an average of its iterates, which an L1 term "
+            "cannot hold at exact zeros. Use an optimiser with a schedule, such as optax.adam."
+        )
     leaves, structure = jax.tree.flatten(params)
 
     def each(function: Callable[..., Any], *trees: PyTree) -> PyTree:
@@ -47,7 +53,8 @@ def kinked_update(
         extra["grad"] = subgradient
     if any(kinks) and (function := extra.get("value_fn")):
 
-        def value_fn(trial: PyTree, **kwargs: Any) -> Array:
+        @functools.wraps(function)
+        def value_fn(trial: PyTree, /, **kwargs: Any) -> Array:
             # A line search must see the point that the step would really reach.
             steps = each(lambda new, x, kink: new if kink is None else new - x, trial)
             steps = each(stop_at_kink, steps, subgradient)

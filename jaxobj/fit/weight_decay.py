@@ -1,5 +1,7 @@
 """A prior as weight decay, and weight decay as a prior."""
 
+import functools
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,10 +11,10 @@ import numpy as np
 import optax
 from jax import Array
 
-from jaxobj._core.arrays import is_float
 from jaxobj._core.checks import NON_NEGATIVE, POSITIVE, Range, is_concrete
-from jaxobj._core.trees import merged, trainable
+from jaxobj._core.trees import floating, merged, trainable
 from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj.fit.inspection import refuse_unfit
 from jaxobj.fit.updates import has_state, kinked_update, searches_lines
 from jaxobj.objectives.minibatch import as_num_data
 from jaxobj.priors.densities import GaussianPrior, gaussian_prior
@@ -36,8 +38,13 @@ def with_prior(
     so before momentum or Adam's scaling. Decoupled decay (AdamW, Lion) adds it afterwards, and
     ends somewhere else. With full batches, L1 terms end in exact zeros.
 
+    Wrap the whole chain. A transformation chained outside, such as clipping, cannot be seen from
+    here, and moves the point where training ends. Only accumulation (`optax.MultiSteps`) goes
+    outside.
+
     Args:
-        optimizer: Any optax optimiser, with no weight decay of its own.
+        optimizer: A whole optax optimiser. `init` raises if it decays the weights itself, or sums
+            the gradients of several calls.
         prior: The prior.
         num_data: The total weight of the whole data set: its rows, or its unmasked tokens.
 
@@ -61,6 +68,7 @@ def with_prior(
                 "with_prior wraps another with_prior, which would apply a prior twice. Wrap once, "
                 "and join priors on different leaves with first + second."
             )
+        refuse_unfit(optimizer, params, state, any(density.kinks(params)))
         return PriorState(state)
 
     def update(
@@ -69,16 +77,20 @@ def with_prior(
         if params is None:
             raise ValueError("A prior needs the parameters: call update(grads, state, params).")
         if loss := extra.get("value_fn"):
-            extra["value_fn"] = lambda x, **kwargs: loss(x, **kwargs) + penalty(x)
+            # A line search reads from the signature which of the extra arguments to pass.
+            whole = functools.wraps(loss)(lambda x, /, **kwargs: loss(x, **kwargs) + penalty(x))
+            extra["value_fn"] = whole
             if searches_lines(state):
                 # A value and gradient cached by the line search hold the prior already.
-                extra["value"], grads = jax.value_and_grad(loss)(params)
+                names = extra.keys() & inspect.signature(loss).parameters
+                own = functools.partial(loss, **{name: extra[name] for name in names})
+                extra["value"], grads = jax.value_and_grad(own)(params)
         pull = jax.grad(lambda x: penalty(merged(x, params), smooth=True))(trainable(params))
         if "value" in extra:
             extra["value"] = extra["value"] + penalty(params)
         grads = jax.tree.map(
-            lambda x, g, more: g + more.astype(g.dtype) if is_float(x) and g is not None else g,
-            params,
+            lambda moved, g, more: g + more.astype(g.dtype) if moved and g is not None else g,
+            jax.tree.unflatten(jax.tree.structure(params), floating(params)),
             grads,
             pull,
         )

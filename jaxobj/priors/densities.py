@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._core.arrays import cast_like
+from jaxobj._core.arrays import cast_like, promote
 from jaxobj._core.checks import NON_NEGATIVE, POSITIVE, exactly_one, is_concrete
-from jaxobj._core.derivatives import divide, reciprocal
+from jaxobj._core.derivatives import divide, reciprocal, refined
 from jaxobj._core.types import PyTree
 from jaxobj._special.stirling import HALF_LOG_2PI
 from jaxobj.distributions.laplace import Laplace
@@ -19,7 +19,7 @@ from jaxobj.information import require_distribution, self_information
 from jaxobj.priors.kinks import Kink, Kinks
 from jaxobj.priors.prior import Prior
 from jaxobj.priors.selection import Select
-from jaxobj.priors.terms import Selective, add_up, as_setting
+from jaxobj.priors.terms import Selective, add_up, as_setting, copied
 
 
 def gaussian_prior(
@@ -83,7 +83,13 @@ def prior_from(distribution: Any, *, select: Select = None) -> Prior:
     return DistributionPrior(distribution, select)
 
 
-class GaussianPrior(Selective, Prior):
+class _Density(Selective, Prior):
+    normalized = True
+
+
+class GaussianPrior(_Density):
+    _builder = "gaussian_prior"
+
     def __init__(self, scale: PyTree, precision: PyTree, loc: PyTree, select: Select) -> None:
         super().__init__(select)
         self.scale = as_setting(scale, "scale", POSITIVE)
@@ -92,16 +98,22 @@ class GaussianPrior(Selective, Prior):
 
     def __call__(self, params: PyTree) -> Array:
         if precision := self._ordinary_precision():
-            # On a CPU, XLA sums plain squares in place, but stores a scaled copy of the weights.
-            offsets = [_offset(*row) for row in self._leaves(params, loc=self.loc)]
-            squares = add_up(jnp.square(x).sum() for x in offsets)
+            rows = self._leaves(params, loc=self.loc)
             normalizer = 0.5 * math.log(precision) - HALF_LOG_2PI
-            return normalizer * sum(x.size for x in offsets) - 0.5 * precision * squares
+            return normalizer * sum(w.size for w, _ in rows) - _shared_squares(rows, precision)
         if self.scale is None:
             rows = self._leaves(params, loc=self.loc, precision=self.precision)
             return _total(rows, _squares, _gaussian_normalizer)
         rows = self._leaves(params, loc=self.loc, scale=self.scale)
         return _total(rows, _scaled_squares, lambda x: -jnp.log(x) - HALF_LOG_2PI)
+
+    def moments(self, params: PyTree) -> list[tuple[Array | None, Array] | None]:
+        """For each leaf, its mean (`None` for 0) and its precision; `None` if not selected."""
+        if self.scale is None:
+            rows = self._leaves(params, loc=self.loc, precision=self.precision)
+            return self._place(params, ((loc, NON_NEGATIVE.or_nan(x)) for _, loc, x in rows))
+        rows = self._leaves(params, loc=self.loc, scale=self.scale)
+        return self._place(params, ((loc, _inverse(promote(x)) ** 2) for _, loc, x in rows))
 
     def _ordinary_precision(self) -> float | None:
         """The one precision, if it is known now and weights of its scale can be squared."""
@@ -114,7 +126,9 @@ class GaussianPrior(Selective, Prior):
         return number if self.scale is None else number**-2
 
 
-class LaplacePrior(Selective, Prior):
+class LaplacePrior(_Density):
+    _builder = "laplace_prior"
+
     def __init__(self, scale: PyTree, rate: PyTree, loc: PyTree, select: Select) -> None:
         super().__init__(select)
         self.scale = as_setting(scale, "scale", POSITIVE)
@@ -139,7 +153,9 @@ class LaplacePrior(Selective, Prior):
         return self._place(params, (Kink(_inverse(x), loc) for _, loc, x in rows))
 
 
-class ElasticNetPrior(Selective, Prior):
+class ElasticNetPrior(_Density):
+    _builder = "elastic_net_prior"
+
     def __init__(self, rate: PyTree, precision: PyTree, select: Select) -> None:
         super().__init__(select)
         self.rate = as_setting(rate, "rate", NON_NEGATIVE)
@@ -161,12 +177,17 @@ class ElasticNetPrior(Selective, Prior):
         return self._place(params, (Kink(NON_NEGATIVE.or_nan(rate), None) for _, rate in rows))
 
 
-class DistributionPrior(Selective, Prior):
+class DistributionPrior(_Density):
+    _builder = "prior_from"
+
     def __init__(self, distribution: Any, select: Select) -> None:
         super().__init__(select)
         # An object that is no pytree rides along as structure.
         plain = jax.tree_util.all_leaves([distribution])
-        self.distribution = _Opaque(distribution) if plain else distribution
+        self.distribution = _Opaque(distribution) if plain else copied(distribution)
+
+    def _show(self, setting: Any) -> str:
+        return repr(setting)
 
     def __call__(self, params: PyTree) -> Array:
         terms = []
@@ -193,7 +214,10 @@ class DistributionPrior(Selective, Prior):
 @jax.tree_util.register_static
 class _Opaque:
     def __init__(self, distribution: Any) -> None:
-        self.log_prob = distribution.log_prob
+        self.distribution, self.log_prob = distribution, distribution.log_prob
+
+    def __repr__(self) -> str:
+        return repr(self.distribution)
 
 
 def _as_loc(loc: PyTree) -> PyTree:
@@ -225,6 +249,19 @@ def _offset(w: Array, loc: Array | None) -> Array:
 
 def _inverse(scale: Array) -> Array:
     return reciprocal(POSITIVE.or_nan(scale))
+
+
+@jax.jit
+def _shared_squares(rows: list[tuple[Any, ...]], precision: float) -> Array:
+    """½·precision·Σ (w − loc)²."""
+    # On a CPU, XLA sums plain squares in place, but stores a scaled copy of the weights.
+    plain = 0.5 * precision * add_up(jnp.square(_offset(*row)).sum() for row in rows)
+
+    def scaled_first(rows: list[tuple[Any, ...]], precision: Array, _: Array) -> Array:
+        return add_up(_squares(*row, precision) for row in rows)
+
+    known = lax.stop_gradient((rows, precision, plain))
+    return refined(plain, lax.cond(plain == jnp.inf, scaled_first, lambda *x: x[-1], *known))
 
 
 @jax.jit

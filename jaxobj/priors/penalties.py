@@ -34,11 +34,15 @@ class Penalty(Selective):
 
 
 class L2Penalty(Penalty):
+    _builder = "l2_penalty"
+
     def __call__(self, params: PyTree) -> Array:
         return 0.5 * add_up(jnp.square(w).sum() for (w,) in self._leaves(params))
 
 
 class L1Penalty(Penalty):
+    _builder = "l1_penalty"
+
     def __call__(self, params: PyTree) -> Array:
         return add_up((w * jnp.sign(w)).sum() for (w,) in self._leaves(params))
 

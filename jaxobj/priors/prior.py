@@ -6,6 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
+from jaxobj._core.display import name_of
 from jaxobj._core.paths import leaves_with_paths, show
 from jaxobj._core.types import PyTree
 from jaxobj._core.value import as_pytree
@@ -18,7 +19,12 @@ class Prior(Term):
     """`prior(params)` is log p(params). Leaves that it does not select have log-density 0.
 
     `first + second` is the prior that is each on its own leaves; an overlap is an error.
+
+    A subclass needs only `__call__`. The attributes that its `__init__` sets are its leaves.
     """
+
+    normalized: bool = False
+    """Whether the density integrates to 1 over the leaves that it covers, as the evidence needs."""
 
     def __add__(self, other: Callable[[PyTree], Any]) -> "Prior":
         return SumPrior(self, as_prior(other))
@@ -26,11 +32,6 @@ class Prior(Term):
     def __radd__(self, other: Any) -> "Prior":
         starts_a_sum = isinstance(other, int) and other == 0
         return self if starts_a_sum else SumPrior(as_prior(other), self)
-
-    @property
-    def normalized(self) -> bool:
-        """Whether the density is known to integrate to 1 over the leaves that it covers."""
-        return True
 
 
 class SumPrior(Prior):
@@ -45,8 +46,11 @@ class SumPrior(Prior):
         self._refuse_overlap(params)
         return add_up(part(params) for part in self.parts)
 
+    def __repr__(self) -> str:
+        return " + ".join(map(repr, self.parts))
+
     @property
-    def normalized(self) -> bool:
+    def normalized(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
         return all(part.normalized for part in self.parts)
 
     def selected(self, params: PyTree) -> list[bool]:
@@ -63,17 +67,19 @@ class SumPrior(Prior):
         return [next(filter(None, kinks), None) for kinks in each]
 
     def _refuse_overlap(self, params: PyTree) -> None:
-        masks = [x.selected(params) for x in self.parts if not isinstance(x, FunctionPrior)]
+        # A term that is not normalised is a factor, which may lie over any other.
+        masks = [x.selected(params) for x in self.parts if x.normalized]
         rows = zip(leaves_with_paths(params), *masks, strict=True)
         if twice := [path for (path, _), *flags in rows if sum(flags) > 1]:
             raise ValueError(
                 f"The priors overlap: {show(twice)} would get a prior twice. Give each its own "
-                "leaves with select=. For L1 and L2 on one leaf use elastic_net_prior."
+                "leaves with select=. For two Gaussians on one leaf use gaussian_product, and for "
+                "L1 and L2 elastic_net_prior."
             )
 
 
 class FunctionPrior(Prior):
-    """A user's own function of the parameters. Its leaves and normalisation are unknown."""
+    """A user's own function of the parameters. Its normalisation is unknown."""
 
     def __init__(self, function: Callable[[PyTree], Any]) -> None:
         self.function = as_pytree(function, "prior")
@@ -87,15 +93,8 @@ class FunctionPrior(Prior):
             )
         return value
 
-    @property
-    def normalized(self) -> bool:
-        return False
-
-    def selected(self, params: PyTree) -> list[bool]:
-        raise TypeError(
-            "A plain function does not say which leaves it covers, so it has no mask. Build the "
-            "prior with prior_from(distribution, select=...)."
-        )
+    def __repr__(self) -> str:
+        return name_of(self.function)
 
 
 def as_prior(prior: Any) -> Prior:

@@ -1,19 +1,20 @@
 """Which leaves of a parameter tree a prior or penalty covers."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxobj._core.arrays import is_float
+from jaxobj._core.display import name_of
 from jaxobj._core.paths import Path, leaves_with_paths, show, spread
+from jaxobj._core.trees import floating
 from jaxobj._core.types import PyTree
 
-Select = Any
+Select: TypeAlias = str | Sequence[str] | Callable[[PyTree], PyTree] | PyTree | None
 """`None`, a glob, a list of globs, a prefix tree of bools, or a function that returns one."""
 
 
@@ -25,11 +26,19 @@ class Selection:
     flags: tuple[tuple[Path, bool], ...] | None = None
     function: Callable[[PyTree], PyTree] | None = None
 
+    def __repr__(self) -> str:
+        if self.globs is not None:
+            return repr(self.globs[0] if len(self.globs) == 1 else list(self.globs))
+        if self.flags is not None:
+            return f"[{show([path for path, flag in self.flags if flag], most=3)}]"
+        return "None" if self.function is None else name_of(self.function)
+
     def of(self, params: PyTree) -> list[bool]:
         """Whether each leaf of `params` is selected."""
         found = leaves_with_paths(params)
         paths = [path for path, _ in found]
-        usable = [is_float(leaf) or _is_complex(leaf) for _, leaf in found]
+        pairs = zip(found, floating(params), strict=True)
+        usable = [moved or _is_complex(leaf) for (_, leaf), moved in pairs]
         candidates = [path for path, ok in zip(paths, usable, strict=True) if ok]
         for glob in self.globs or ():
             if not any(_matches(path, glob) for path in candidates):

@@ -5,21 +5,25 @@ import functools
 import itertools
 import operator
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxobj._core.arrays import as_array, as_float, promote
-from jaxobj._core.checks import Range, fits
+from jaxobj._core.checks import Range, fits, is_concrete
+from jaxobj._core.display import brief
 from jaxobj._core.paths import leaves_with_paths, show, spread
-from jaxobj._core.trees import float_arrays
+from jaxobj._core.trees import float_arrays, floating, merged, trainable
 from jaxobj._core.types import PyTree
 from jaxobj._core.value import Value
-from jaxobj.priors.kinks import Kink, Kinks
+from jaxobj.priors.kinks import Kinks
 from jaxobj.priors.selection import Select, as_selection
+
+Entry = TypeVar("Entry")
 
 
 class Term(Value, abc.ABC):
@@ -35,14 +39,18 @@ class Term(Value, abc.ABC):
         """A tree of bools like `params`, True where this applies. It serves as optax's `mask=`."""
         return jax.tree.unflatten(jax.tree.structure(params), self.selected(params))
 
-    @abc.abstractmethod
-    def selected(self, params: PyTree) -> list[bool]: ...
+    def selected(self, params: PyTree) -> list[bool]:
+        """Whether this covers each leaf: by default, whether its value depends on the leaf."""
+        program = jax.make_jaxpr(lambda x: self(merged(x, params)))(trainable(params))
+        read = iter(dce_jaxpr(program.jaxpr, [True])[1])
+        return [moved and next(read) for moved in floating(params)]
 
     def smooth_part(self, params: PyTree) -> Array:
         """The function without its kinks, up to a constant."""
         return self(params)
 
     def kinks(self, params: PyTree) -> Kinks:
+        """The L1 term of each leaf, or `None`."""
         return [None] * len(jax.tree.leaves(params))
 
 
@@ -51,8 +59,21 @@ class Selective(Term):
 
     static_fields = ("selection",)
 
+    _builder: ClassVar[str]
+    """The public function that builds one."""
+
     def __init__(self, select: Select) -> None:
         self.selection = as_selection(select)
+
+    def __repr__(self) -> str:
+        fields = {name: x for name, x in vars(self).items() if name != "selection"}
+        shown = [f"{name}={self._show(x)}" for name, x in fields.items() if x is not None]
+        if self.selection != as_selection(None):
+            shown.append(f"select={self.selection!r}")
+        return f"{self._builder}({', '.join(shown)})"
+
+    def _show(self, setting: Any) -> str:
+        return brief(setting)
 
     def selected(self, params: PyTree) -> list[bool]:
         return self.selection.of(params)
@@ -72,13 +93,14 @@ class Selective(Term):
         rows = zip(float_arrays([leaf for _, leaf in found]), *columns, strict=True)
         return [(promote(w), *entries) for w, *entries in itertools.compress(rows, chosen)]
 
-    def _place(self, params: PyTree, kinks: Iterable[Kink]) -> Kinks:
-        remaining = iter(kinks)
+    def _place(self, params: PyTree, entries: Iterable[Entry]) -> list[Entry | None]:
+        """Spreads an entry for each selected leaf over all the leaves."""
+        remaining = iter(entries)
         return [next(remaining) if used else None for used in self.selected(params)]
 
 
 def as_setting(tree: PyTree, name: str, allowed: Range | None = None) -> PyTree:
-    """Copies a tree's containers, so that a setting cannot move with the model it came from."""
+    """Copies a tree, so that a setting neither moves nor is donated with the model it came from."""
     if isinstance(tree, str):
         raise TypeError(f"{name} must be a number or a tree of them, but is the text {tree!r}.")
 
@@ -88,7 +110,19 @@ def as_setting(tree: PyTree, name: str, allowed: Range | None = None) -> PyTree:
             return None  # such as an Equinox module's activation function
         return as_float(leaf, name) if allowed is None else allowed.parameter(leaf, name)
 
-    return jax.tree.map(convert, tree)
+    return jax.tree.map(convert, copied(tree))
+
+
+def copied(tree: PyTree) -> PyTree:
+    """The tree, with arrays of its own. What is known now stays known under `jit`."""
+
+    def copy(leaf: Any) -> Any:
+        if not isinstance(leaf, Array) or not is_concrete(leaf):
+            return leaf
+        with jax.ensure_compile_time_eval():
+            return jnp.copy(leaf)
+
+    return jax.tree.map(copy, tree)
 
 
 def add_up(terms: Iterable[Array]) -> Array:

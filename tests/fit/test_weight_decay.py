@@ -1,5 +1,7 @@
 """`with_prior` and the conversions between a prior and weight decay, against scikit-learn."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -148,3 +150,93 @@ def decayed(optimizer=OPTIMIZERS["sgd"]):
 def test_mistaken_weight_decay_is_refused_with_its_cause(mistake, error, message):
     with pytest.raises(error, match=message):
         mistake()
+
+
+WARM_UP = optax.linear_schedule(0.0, 1e-3, 1000)
+PARAMS = {"w": jnp.ones((6, 2)), "b": jnp.zeros(2)}
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "message"),
+    [
+        (optax.MultiSteps(optax.sgd(0.1), 4, use_grad_mean=False), "Accumulate outside"),
+        (optax.MultiSteps(optax.adam(0.1), 2, use_grad_mean=False), "Accumulate outside"),
+        (optax.chain(optax.apply_every(4), optax.sgd(0.1)), "Accumulate outside"),
+        (optax.adamw(1e-3), "decay of its own"),
+        (optax.lion(1e-4), "decay of its own"),
+        (optax.adamw(WARM_UP, mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)), "decay of"),
+        (optax.MultiSteps(optax.inject_hyperparams(optax.adamw)(1e-3), 8), "decay of its own"),
+        (optax.contrib.schedule_free_adamw(1e-2, weight_decay=0.1), "decay of its own"),
+        (optax.scale_by_adam(), "Wrap the whole chain"),
+    ],
+)
+def test_an_inner_optimiser_that_would_miss_the_map_is_refused(optimizer, message):
+    init = fit.with_prior(optimizer, laplace_prior(rate=1.0), N).init
+    for variant in (init, jax.jit(init)):
+        with pytest.raises(ValueError, match=message):
+            variant(PARAMS)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.adamw(WARM_UP, weight_decay=0.0),
+        optax.lamb(0.1),
+        optax.adafactor(0.1),
+        optax.noisy_sgd(0.1, key=0),
+        optax.MultiSteps(optax.sgd(0.1), 4),
+        optax.chain(optax.adam(0.1), optax.keep_params_nonnegative()),
+        optax.contrib.schedule_free_sgd(0.1),
+        optax.scale_by_adam(),
+    ],
+)
+def test_an_inner_optimiser_without_those_faults_is_accepted(optimizer):
+    with jax.enable_x64(False):
+        state = decayed(optimizer).init(PARAMS)
+        assert jax.tree.structure(state.inner) == jax.tree.structure(optimizer.init(PARAMS))
+
+
+def test_a_traced_learning_rate_is_accepted():
+    def step(rate):
+        optimizer = decayed(optax.sgd(rate))
+        return optimizer.update(0.0 * Y, optimizer.init(Y), jnp.asarray(Y))[0]
+
+    np.testing.assert_allclose(jax.jit(step)(0.5), -0.5 * Y / N)
+
+
+def test_averaged_iterates_are_refused_with_an_l1_prior():
+    optimizer = fit.with_prior(optax.contrib.schedule_free_sgd(0.1), laplace_prior(rate=1.0), N)
+    with pytest.raises(ValueError, match="schedule-free"):
+        optimizer.update(PARAMS, optimizer.init(PARAMS), PARAMS)
+
+
+def test_a_line_search_passes_on_its_extra_arguments():
+    optimizer = fit.with_prior(optax.lbfgs(), laplace_prior(rate=15.0, select="w"), N)
+
+    def loss(params, x, y):
+        return jaxobj.mse(x @ params["w"] + params["b"], y) / 2
+
+    def update(grad, state, params, **extra):
+        return optimizer.update(grad, state, params, **extra | {"value_fn": loss}, x=X, y=Y)
+
+    params = descend(optax.GradientTransformationExtraArgs(optimizer.init, update))
+    assert_is_solution(params, Lasso(15 / N, tol=1e-14))
+
+
+def test_a_state_stored_by_version_0_1_resumes():
+    stored = (
+        b"ccopy_reg\n_reconstructor\np0\n(cjaxobj.fit.weight_decay\nPriorState\np1\nc__builtin__\n"
+        b"tuple\np2\n((g0\n(coptax.transforms._accumulation\nTraceState\np3\ng2\n((dp4\nVw\np5\n"
+        b"F1.5\nstp6\ntp7\nRp8\ng0\n(coptax._src.base\nEmptyState\np9\ng2\n(ttp10\nRp11\ntp12\n"
+        b"tp13\ntp14\nRp15\n."
+    )
+    checkpoint = {".inner[0].trace['w']": 1.5}
+    optimizer = fit.with_prior(optax.sgd(0.1, momentum=0.5), gaussian_prior(precision=2.0), 4)
+    params = {"w": jnp.array(1.0)}
+    restored = jax.tree.map_with_path(
+        lambda path, _: checkpoint[jax.tree_util.keystr(path)], optimizer.init(params)
+    )
+    for state in (pickle.loads(stored), restored):
+        assert jax.tree.structure(state) == jax.tree.structure(optimizer.init(params))
+        step = optimizer.update(params, state, params)[0]["w"]
+        assert step == pytest.approx(-0.1 * (0.5 * 1.5 + 1 + 2 / 4))
