@@ -8,6 +8,7 @@ from jax import Array
 from jaxobj._core.checks import UNIT_INTERVAL
 from jaxobj._core.derivatives import constant, divide_or_zero, refined, times, with_slopes
 from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
+from jaxobj._special.elementary import exp, expm1
 from jaxobj._special.series import log1p_of_fraction
 
 
@@ -71,7 +72,7 @@ def coin(logits: Array | None, probs: Array | None) -> Coin:
         return Coin(p, False, magnitude(p), Magnitude(1 - p, log_not_p))
     # `where` picks one smooth branch at 0, where abs and maximum have a kink.
     likely = logits >= 0
-    odds = jnp.exp(jnp.where(likely, -logits, logits))
+    odds = exp(jnp.where(likely, -logits, logits))
     larger, log_larger = 1 / (1 + odds), -log1p_of_fraction(odds)
     success = Magnitude(
         jnp.where(likely, 1, odds) * larger, jnp.where(likely, 0, logits) + log_larger
@@ -110,7 +111,7 @@ def _gap(p: Coin, q: Coin) -> Array:
     gap = jnp.where(p.success.value < 0.5, by_success, by_failure)
     if p.is_logit and q.is_logit:
         step = q.parameter - p.parameter
-        close = p.success.value * q.failure.value * jnp.expm1(step)
+        close = p.success.value * q.failure.value * expm1(step)
         gap = jnp.where(jnp.abs(step) < 1, close, gap)
     elif not p.is_logit and not q.is_logit:
         gap = by_success

@@ -7,6 +7,7 @@ from jax import Array
 
 from jaxobj._core.checks import POSITIVE, Range
 from jaxobj._core.derivatives import constant, divide, reciprocal, refined, times, with_slopes
+from jaxobj._special.elementary import exp
 from jaxobj._special.series import SERIES_RADIUS, exp_tail
 
 
@@ -27,7 +28,7 @@ def magnitude(value: Array) -> Magnitude:
 def given_magnitude(value: Array | None, log: Array | None, allowed: Range = POSITIVE) -> Magnitude:
     """A parameter given in either form; NaN if it is out of range."""
     if log is not None:
-        return Magnitude(jnp.exp(log), log, given_as_log=True)
+        return Magnitude(exp(log), log, given_as_log=True)
     assert value is not None
     return magnitude(allowed.or_nan(value))
 
@@ -72,4 +73,4 @@ def deviance(p: Array, q: Array, u: Array) -> Array:
 
 def exp_excess(u: Array, exp_u: Array | None = None) -> Array:
     """eᵘ − 1 − u. Pass `exp_u` if it is at hand: exp would magnify the rounding of a large u."""
-    return deviance(jnp.ones_like(u), jnp.exp(u) if exp_u is None else exp_u, u)
+    return deviance(jnp.ones_like(u), exp(u) if exp_u is None else exp_u, u)

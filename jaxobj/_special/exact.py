@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxobj._special.elementary import exp
 from jaxobj._special.series import exp_tail
 
 
@@ -78,13 +79,16 @@ def exp_pair(x: Array) -> Pair:
     bits = (octave.astype(f"int{info.bits}") + (info.maxexp - 1)) << info.nmant
     power = lax.bitcast_convert_type(bits, x.dtype)
     in_range = jnp.abs(octave) < info.maxexp - 2
-    return Pair(jnp.where(in_range, high * power, jnp.exp(x)), jnp.where(in_range, low * power, 0))
+    return Pair(jnp.where(in_range, high * power, exp(x)), jnp.where(in_range, low * power, 0))
 
 
 def rounded_here(x: Array) -> Array:
-    """Does nothing, but XLA will not regroup (x + a) + b or (x / a) / b across it."""
-    info = jnp.finfo(x.dtype)
-    return lax.reduce_precision(x, info.nexp, info.nmant)
+    """Does nothing, but XLA will not regroup (x + a) + b or (x / a) / b across it.
+
+    A barrier would end a fusion, and the GPU pipeline drops a `reduce_precision` that changes
+    nothing. A clamp survives both.
+    """
+    return lax.clamp(np.array(-np.inf, x.dtype), x, np.array(np.inf, x.dtype))
 
 
 def _partial_products(a: Array, b: Array) -> list[Array]:

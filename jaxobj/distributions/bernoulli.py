@@ -9,11 +9,7 @@ from jaxobj._core.derivatives import with_slopes
 from jaxobj._core.types import ArrayLike
 from jaxobj._special import coin
 from jaxobj.distributions.base import Distribution, on_support
-from jaxobj.distributions.registry import (
-    register_cross_entropy,
-    register_entropy,
-    register_kl,
-)
+from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
 class Trials(Distribution):

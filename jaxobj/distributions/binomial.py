@@ -15,9 +15,7 @@ from jaxobj._special.stirling import binomial_remainder, factorial_slope
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.bernoulli import Trials
 from jaxobj.distributions.counts import as_counts
-from jaxobj.distributions.registry import (
-    register_kl,
-)
+from jaxobj.distributions.registry import register_kl
 
 
 class Binomial(Trials):

@@ -15,15 +15,12 @@ from jaxobj._core.derivatives import constant, divide_or_zero, refined, times
 from jaxobj._core.reduction import as_weights, per_count, total_weight, weighted_sum
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.deviance import deviance, magnitude
+from jaxobj._special.elementary import exp
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.bernoulli import Bernoulli
 from jaxobj.distributions.categorical import Categorical
 from jaxobj.distributions.classes import class_entropy, class_kl
-from jaxobj.distributions.registry import (
-    register_cross_entropy,
-    register_entropy,
-    register_kl,
-)
+from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
 class Empirical(Distribution):
@@ -140,7 +137,7 @@ def _kl_divergence(p: Empirical, q: Distribution) -> Array | None:
         accurate = _finite_divergence(masses.astype(log_q.dtype), values, q)
     else:
         # The deviances of the outcomes seen, and q's mass on all the others.
-        q_seen = jnp.where(seen, jnp.exp(log_q), 0)
+        q_seen = jnp.where(seen, exp(log_q), 0)
         accurate = deviance(own.value, q_seen, u).sum() + jnp.maximum(1 - q_seen.sum(), 0)
     value = jnp.where(jnp.isfinite(plain), refined(plain, accurate), constant(plain))
     return jnp.where(jnp.all(whole) & seen.any(), value, jnp.nan)

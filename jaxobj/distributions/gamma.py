@@ -23,11 +23,7 @@ from jaxobj._special.stirling import (
     stirling_error,
 )
 from jaxobj.distributions.base import Distribution, direct_unless_close, on_support
-from jaxobj.distributions.registry import (
-    register_cross_entropy,
-    register_entropy,
-    register_kl,
-)
+from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
 class Gamma(Distribution):

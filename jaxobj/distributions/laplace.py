@@ -8,12 +8,9 @@ from jax import Array
 
 from jaxobj._core.derivatives import divide, refined, with_slopes
 from jaxobj._special.deviance import divide_by, exp_excess, log_ratio, ratio
+from jaxobj._special.elementary import exp, expm1
 from jaxobj.distributions.location_scale import LocationScale
-from jaxobj.distributions.registry import (
-    register_cross_entropy,
-    register_entropy,
-    register_kl,
-)
+from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
 class Laplace(LocationScale):
@@ -43,7 +40,7 @@ def _entropy(p: Laplace) -> Array:
 @register_cross_entropy(Laplace, Laplace)
 def _cross_entropy(p: Laplace, q: Laplace) -> Array:
     own, other, pair = p._scale, q._scale, _compare(p, q)
-    share = jnp.exp(-pair.shortfall)
+    share = exp(-pair.shortfall)
     if own.given_as_log:
         in_own = own.log, share * ratio(own, other)
     else:
@@ -55,7 +52,7 @@ def _cross_entropy(p: Laplace, q: Laplace) -> Array:
 def _kl_divergence(p: Laplace, q: Laplace) -> Array:
     pair, u = _compare(p, q), log_ratio(p._scale, q._scale)
     value = exp_excess(u, ratio(p._scale, q._scale)) + pair.offset
-    return with_slopes(value, (p._scale.log, jnp.expm1(u - pair.shortfall)), *pair.terms)
+    return with_slopes(value, (p._scale.log, expm1(u - pair.shortfall)), *pair.terms)
 
 
 class _Comparison(NamedTuple):
@@ -72,10 +69,10 @@ def _compare(p: Laplace, q: Laplace) -> _Comparison:
     side = jnp.where(gap < 0, -1, 1).astype(gap.dtype)  # Unlike sign(), keeps the curvature at 0.
     size, u = side * gap, log_ratio(own, other)
     t = divide(jnp.minimum(size, 1e3 * own.value), own.value)  # exp(−1000) is 0 in any dtype.
-    distance = divide_by(size + own.value * jnp.exp(-t), other)
+    distance = divide_by(size + own.value * exp(-t), other)
     offset = divide_by(
-        jnp.where(t < 1, own.value * exp_excess(-t), size + own.value * jnp.expm1(-t)), other
+        jnp.where(t < 1, own.value * exp_excess(-t), size + own.value * expm1(-t)), other
     )
-    in_other = refined(1 - distance, jnp.where(u < 1, -jnp.expm1(u) - offset, 1 - distance))
-    terms = (gap, -side * divide_by(jnp.expm1(-t), other)), (other.log, in_other)
+    in_other = refined(1 - distance, jnp.where(u < 1, -expm1(u) - offset, 1 - distance))
+    terms = (gap, -side * divide_by(expm1(-t), other)), (other.log, in_other)
     return _Comparison(distance, offset, exp_excess(jnp.log1p(t), 1 + t), terms)

@@ -13,11 +13,7 @@ from jaxobj._special.deviance import Magnitude, magnitude
 from jaxobj._special.stirling import HALF_LOG_2PI
 from jaxobj.distributions.base import Distribution, direct_unless_close, on_support
 from jaxobj.distributions.normal import scale_divergence
-from jaxobj.distributions.registry import (
-    register_cross_entropy,
-    register_entropy,
-    register_kl,
-)
+from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 _ROUNDING = 0.01  # bfloat16 arithmetic can leave a matrix this far from symmetric or triangular.
 

@@ -14,6 +14,7 @@ from jaxobj._special.deviance import (
     log_ratio,
     magnitude,
 )
+from jaxobj._special.elementary import exp
 from jaxobj._special.stirling import binomial_remainder, factorial_slope, stirling_error
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.counts import as_counts, count_residual
@@ -93,7 +94,7 @@ class NegativeBinomial(Distribution):
 def _chances(mean: Magnitude, r: Magnitude) -> tuple[Magnitude, Magnitude]:
     """mean/(mean + r) and r/(mean + r), even where exp(log_mean) overflows."""
     huge = mean.value == jnp.inf
-    finite = jnp.exp(jnp.where(huge, 0, mean.log)) if mean.given_as_log else mean.value
+    finite = exp(jnp.where(huge, 0, mean.log)) if mean.given_as_log else mean.value
     total = finite + r.value
     log_total = jnp.where(huge, mean.log, jnp.log(total))
     win = jnp.where(huge, 1, divide(finite, total))

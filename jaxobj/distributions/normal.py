@@ -7,11 +7,7 @@ from jaxobj._special.deviance import Magnitude, divide_by, exp_excess, log_ratio
 from jaxobj._special.stirling import HALF_LOG_2PI
 from jaxobj.distributions.base import direct_unless_close
 from jaxobj.distributions.location_scale import LocationScale
-from jaxobj.distributions.registry import (
-    register_cross_entropy,
-    register_entropy,
-    register_kl,
-)
+from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
 class Normal(LocationScale):

@@ -13,12 +13,11 @@ from jaxobj._special.deviance import (
     log_ratio,
     magnitude,
 )
+from jaxobj._special.elementary import expm1
 from jaxobj._special.stirling import factorial_remainder, factorial_slope
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.counts import as_counts, count_residual
-from jaxobj.distributions.registry import (
-    register_kl,
-)
+from jaxobj.distributions.registry import register_kl
 
 
 class Poisson(Distribution):
@@ -61,7 +60,7 @@ def _kl_divergence(p: Poisson, q: Poisson) -> Array:
     own, other = p._rate, q._rate
     u, gap = log_ratio(other, own), other.value - own.value
     if own.given_as_log or other.given_as_log:
-        gap = refined(gap, jnp.where(jnp.abs(u) < 1, own.value * jnp.expm1(u), gap))
+        gap = refined(gap, jnp.where(jnp.abs(u) < 1, own.value * expm1(u), gap))
     value = deviance(own.value, other.value, u)
     slope = jnp.where(own.log == -jnp.inf, 0, -u)
     slope = jnp.where(value == jnp.inf, 0, slope)

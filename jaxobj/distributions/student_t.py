@@ -10,9 +10,7 @@ from jaxobj._special.deviance import exp_excess
 from jaxobj._special.stirling import HALF_LOG_2PI, stirling_error
 from jaxobj.distributions.base import on_support
 from jaxobj.distributions.location_scale import LocationScale
-from jaxobj.distributions.registry import (
-    register_entropy,
-)
+from jaxobj.distributions.registry import register_entropy
 
 
 class StudentT(LocationScale):

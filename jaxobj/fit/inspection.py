@@ -100,7 +100,7 @@ def _experiment(optimizer: Any, ones: PyTree) -> Behaviour:
         state = optimizer.init(optax.tree.scale(weight, ones))
         return lax.scan(advance, state, length=_STEPS)[1].sum(0)
 
-    trials = np.float32([1, 0.5, 1]), np.float32([0, 0, 1])
+    trials = np.array([[1, 0], [0.5, 0], [1, 1]], np.float32)
     large, small, pushed = lax.map(lambda trial: travel(*trial), trials)
     sums = False
     if has_state(state := optimizer.init(ones), optax.MultiStepsState):
@@ -108,5 +108,5 @@ def _experiment(optimizer: Any, ones: PyTree) -> Behaviour:
         held = optax.tree.get_all_with_path(state, "acc_grads")[0][1]
         filled = optax.tree.set(state, acc_grads=optax.tree.ones_like(held))
         held = optax.tree.get_all_with_path(update(1.0, 0.0, filled)[1], "acc_grads")[0][1]
-        sums = optax.tree.sum(held) > 0
+        sums = jnp.greater(optax.tree.sum(held), 0)
     return Behaviour((large < small).any(), sums, (pushed > large).any())

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._core.arrays import align
+from jaxobj._core.arrays import promote, with_rank
 from jaxobj._core.derivatives import divide_or_zero
 from jaxobj._core.types import PyTree
 from jaxobj.priors.densities import GaussianPrior, gaussian_prior
@@ -62,7 +62,7 @@ class GaussianProduct(Prior):
 
 
 def _combine(factors: list[Moments]) -> Moments:
-    factors = align(factors)
+    factors = with_rank(promote(factors), max(x.ndim for x in jax.tree.leaves(factors)))
     precision = sum((x for _, x in factors[1:]), factors[0][1])
     pulls = (divide_or_zero(x, precision) * loc for loc, x in factors if loc is not None)
     return sum(pulls, jnp.zeros_like(precision)), precision

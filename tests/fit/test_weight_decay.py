@@ -216,8 +216,8 @@ def test_a_line_search_passes_on_its_extra_arguments():
     def loss(params, x, y):
         return jaxobj.mse(x @ params["w"] + params["b"], y) / 2
 
-    def update(grad, state, params, **extra):
-        return optimizer.update(grad, state, params, **extra | {"value_fn": loss}, x=X, y=Y)
+    def update(grads, state, params, **extra):
+        return optimizer.update(grads, state, params, **extra | {"value_fn": loss}, x=X, y=Y)
 
     params = descend(optax.GradientTransformationExtraArgs(optimizer.init, update))
     assert_is_solution(params, Lasso(15 / N, tol=1e-14))
