@@ -1,6 +1,6 @@
 """Checks that make mistakes loud: an error while tracing, or NaN for a bad array value."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -61,6 +61,27 @@ def whole_number(x: Any, name: str, least: int) -> int:
     if x < least:
         raise ValueError(f"{name} must be at least {least}, but is {x}.")
     return int(x)
+
+
+def as_key(key: Any, name: str) -> Array:
+    """Checks a random key."""
+    if isinstance(key, int | np.integer):
+        raise TypeError(f"{name} is a seed, not a key. Pass jax.random.key({key}).")
+    return key
+
+
+def require_one_index(named: Mapping[str, Any]) -> None:
+    """pandas pairs rows by their labels, and arrays by their places. The two must agree."""
+    first: dict[int, tuple[str, Any]] = {}
+    for name, leaf in named.items():
+        if hasattr(leaf, "iloc"):
+            other, index = first.setdefault(len(leaf), (name, leaf.index))
+            if not index.equals(leaf.index):
+                raise ValueError(
+                    f"{other} and {name} have different pandas indexes, so their rows may not "
+                    "belong together. Align them, as with y.loc[x.index], or pass .to_numpy() to "
+                    "pair the rows by position."
+                )
 
 
 def fits(shape: Shape, target: Shape) -> bool:

@@ -19,6 +19,7 @@ from jax.extend.core import Jaxpr
 from jaxobj._core.arrays import as_array, is_float
 from jaxobj._core.checks import is_concrete
 from jaxobj._core.programs import digest, fingerprint
+from jaxobj._core.trees import settings
 
 CAPACITY = 32
 """Programs kept. Each holds about 10 MiB, and 200 of the 65,530 memory maps that Linux allows."""
@@ -149,7 +150,9 @@ def _on_arrays(
 ) -> tuple[Callable[..., Any], list[Any]]:
     """The call as a new function of its traced leaves alone, and those leaves."""
     leaves, structure = jax.tree.flatten(arguments)
-    arrays = [_traced(x) for x in leaves]
+    arrays = [
+        None if kept else _traced(x) for x, kept in zip(leaves, settings(arguments), strict=True)
+    ]
     static = [x if array is None else None for x, array in zip(leaves, arrays, strict=True)]
 
     def flat(*inputs: Any) -> Any:

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.tree_util import keystr
 
 from jaxobj._core.arrays import as_array, is_float
+from jaxobj._core.checks import require_one_index
 from jaxobj._core.types import ArrayLike
 
 Dataset = tuple[tuple[Any, ...], Array | None]
@@ -22,7 +23,7 @@ def as_data(data: tuple[Any, ...], sample_weight: ArrayLike | None) -> Dataset:
     """Turns NumPy arrays, pandas objects and lists of numbers into JAX arrays, at any depth."""
     found, structure = jax.tree.flatten_with_path(data, is_leaf=_is_numbers)
     named = [(f"data{keystr(path)}", leaf) for path, leaf in found]
-    _require_one_index([*named, ("sample_weight", sample_weight)])
+    require_one_index({**dict(named), "sample_weight": sample_weight})
 
     def convert(name: str, leaf: Any) -> Any:
         wanted = _is_numbers(leaf) or (hasattr(leaf, "__array__") and not isinstance(leaf, Array))
@@ -83,17 +84,3 @@ def _is_numbers(node: Any) -> bool:
         and bool(node)
         and (isinstance(node[0], int | float | np.generic) or _is_numbers(node[0]))
     )
-
-
-def _require_one_index(named: list[tuple[str, Any]]) -> None:
-    """pandas pairs rows by their labels, and arrays by their places. The two must agree."""
-    first: dict[int, tuple[str, Any]] = {}
-    for name, leaf in named:
-        if hasattr(leaf, "iloc"):
-            other, index = first.setdefault(len(leaf), (name, leaf.index))
-            if not index.equals(leaf.index):
-                raise ValueError(
-                    f"{other} and {name} have different pandas indexes, so their rows may not "
-                    "belong together. Align them, as with y.loc[x.index], or pass .to_numpy() to "
-                    "pair the rows by position."
-                )

@@ -25,6 +25,7 @@ def brief(tree: PyTree) -> str:
 
 
 def name_of(function: Any) -> str:
-    """A function's name, seen through `functools.partial`."""
-    function = getattr(function, "func", function)
-    return getattr(function, "__name__", type(function).__name__)
+    """A function's name, or the `repr` of a callable value."""
+    while isinstance(function, jax.tree_util.Partial):
+        function = function.func
+    return getattr(function, "__name__", None) or repr(function)

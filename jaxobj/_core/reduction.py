@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._core.arrays import as_array, as_float, working_dtype
-from jaxobj._core.checks import NON_NEGATIVE
+from jaxobj._core.checks import NON_NEGATIVE, fits, require_one_index
 from jaxobj._core.derivatives import divide_or_zero, times
 from jaxobj._core.types import ArrayLike, Shape
 
@@ -17,8 +17,9 @@ def weighted_mean(
 
     Args:
         values: One entry for each observation.
-        sample_weight: Non-negative frequencies or a boolean mask, of exactly the values' shape.
-            A zero weight removes an observation, even a NaN or infinite one.
+        sample_weight: Non-negative frequencies or a boolean mask, of the values' rank. Along an
+            axis of size 1 the weight repeats. A zero weight removes an observation, even a NaN or
+            infinite one.
         count: The divisor; by default the total weight. When it is 0 so are the mean and its
             gradient. Give each piece of a split batch the whole batch's count, and the pieces
             add up.
@@ -27,23 +28,25 @@ def weighted_mean(
         >>> print(weighted_mean([1.0, 3.0, float("nan")], sample_weight=[1, 3, 0]))
         2.5
     """
+    require_one_index({"values": values, "sample_weight": sample_weight})
     values = as_float(values, "values")
     return _mean(values, as_weights(sample_weight, values.shape), as_count(count))
 
 
 def as_weights(sample_weight: ArrayLike | None, shape: Shape) -> Array | None:
-    """Converts weights, which must have one entry for each observation."""
+    """Converts weights, and repeats them along their axes of size 1."""
     if sample_weight is None:
         return None
     weights = as_array(sample_weight, "sample_weight")
-    if weights.shape != shape:
+    if weights.ndim != len(shape) or not fits(weights.shape, shape):
         raise ValueError(
             f"sample_weight has shape {weights.shape} but the observations have shape {shape}. "
-            "Give one weight for each observation, with jnp.broadcast_to if they repeat."
+            "Give one weight for each observation. To repeat them along an axis give it size 1, "
+            "as w[:, None] does."
         )
     if not shape:
         NON_NEGATIVE.parameter(sample_weight, "sample_weight")
-    return weights
+    return weights if weights.shape == shape else jnp.broadcast_to(weights, shape)
 
 
 def as_count(count: ArrayLike | None) -> Array | None:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._core.derivatives import divide, refined, with_slopes
+from jaxobj._core.derivatives import divide, reciprocal, refined, with_slopes
 from jaxobj._special.deviance import divide_by, exp_excess, log_ratio, ratio
 from jaxobj._special.elementary import exp, expm1
 from jaxobj.distributions.location_scale import LocationScale
@@ -27,6 +27,12 @@ class Laplace(LocationScale):
         >>> print(f"{Laplace(0.0, 2.0).log_prob(1.0):.4f}")
         -1.8863
     """
+
+    @property
+    def kink(self) -> tuple[Array, Array]:
+        """The rate and the centre of the L1 term that −`log_prob` is, for exact zeros in a fit."""
+        q = self.aligned()
+        return reciprocal(q._scale.value), q.loc
 
     def log_density(self, x: Array) -> Array:
         return self._standardized(x, lambda z: -z * jnp.sign(z) - math.log(2))

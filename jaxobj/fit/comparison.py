@@ -14,7 +14,7 @@ from jaxobj._core.data import as_data
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import PyTree
 from jaxobj.fit.minimization import Solution, minimize
-from jaxobj.fit.training import State, shape_of_log_probs, stepper
+from jaxobj.fit.steps import State, count_observations, stepper
 from jaxobj.fit.weight_decay import require_optimizer, to_l2_coefficient
 from jaxobj.objectives.likelihood import map_objective, mle_objective
 from jaxobj.objectives.objective import Objective
@@ -62,8 +62,7 @@ def compare_weight_decay(
     """
     steps, likelihood = whole_number(steps, "steps", 0), mle_objective(loglik)
     data, _ = as_data(data, None)
-    rows = shape_of_log_probs(likelihood, params, data).shape[0]
-    rate = to_l2_coefficient(prior, rows)
+    rate = to_l2_coefficient(prior, count_observations(likelihood, params, data, None, {}))
     best = minimize(map_objective(loglik, prior), params, *data)
     trained, distances = _follow(likelihood, prior, params, data, recipe, rate, steps, best.params)
     return Comparison(best, merged(trained, params), rate, distances)
@@ -82,11 +81,11 @@ def _follow(
 ) -> tuple[PyTree, Array]:
     optimizer = recipe(rate, prior.mask(trainable(params)))
     require_optimizer(optimizer)
-    state, step = stepper(likelihood, params, data, None, optimizer)
+    state, step = stepper(likelihood, params, (data, None), {}, optimizer)
     goal = ravel_pytree(trainable(best))[0]
 
     def advance(state: State, _: None) -> tuple[State, Array]:
-        state, _value = step(state, (data, None))
+        state, _record = step(state, (data, None), {})
         return state, jnp.linalg.norm(ravel_pytree(state[0])[0] - goal) / jnp.linalg.norm(goal)
 
     (trained, _), distances = lax.scan(advance, state, length=steps)

@@ -1,40 +1,55 @@
 """A fixed number of optax steps, compiled as one loop."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax import Array, lax
 
-from jaxobj._core.checks import whole_number
+from jaxobj._core.checks import as_key, is_concrete, whole_number
 from jaxobj._core.compilation import compiled
-from jaxobj._core.data import as_data
+from jaxobj._core.data import Dataset, as_data
+from jaxobj._core.display import brief
 from jaxobj._core.progress import Progress
-from jaxobj._core.reduction import total_weight
-from jaxobj._core.trees import merged, trainable
+from jaxobj._core.trees import merged
 from jaxobj._core.types import ArrayLike, PyTree
-from jaxobj.fit.updates import has_state, kinked_update
-from jaxobj.fit.weight_decay import PriorState, require_optimizer
+from jaxobj.fit.batches import Shuffle, count_rows, scan_batches
+from jaxobj.fit.steps import Record, State, stepper
+from jaxobj.fit.updates import has_state
+from jaxobj.fit.weight_decay import require_optimizer
 from jaxobj.objectives.functions import as_objective
-from jaxobj.objectives.likelihood import LikelihoodObjective
-from jaxobj.objectives.minibatch import MinibatchObjective
-from jaxobj.objectives.objective import Objective, prepared, trainable_kinks
-
-State = tuple[PyTree, optax.OptState]
-Step = Callable[[State, Any], tuple[State, Array]]
+from jaxobj.objectives.objective import Objective, Terms, prepared
 
 
-class Training(NamedTuple):
-    """What `train` returns."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Training:
+    """What `train` returns. It unpacks as `params, opt_state, values`."""
 
     params: PyTree
     """The parameters after the last step."""
     opt_state: optax.OptState
-    """The optimiser's state."""
+    """The optimiser's state, from which `train` resumes."""
     values: Array
     """The objective on each step's batch, before that step."""
+    terms: Terms
+    """The parts of each value. `terms.data` is the learning curve."""
+    aux: Any
+    """Each step's auxiliary output, stacked; `None` without `has_aux`."""
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.params, self.opt_state, self.values))
+
+    def __repr__(self) -> str:
+        curve = self.terms.data
+        ends = brief(curve)
+        if is_concrete(curve) and np.ndim(curve) == 1 and len(curve):
+            ends = f"{brief(curve[0])} -> {brief(curve[-1])} in {len(curve):,} steps"
+        return f"Training(params={brief(self.params)}, data term: {ends})"
 
 
 def train(
@@ -46,17 +61,25 @@ def train(
     sample_weight: ArrayLike | None = None,
     batch_size: int | None = None,
     shuffle_key: Array | None = None,
+    key: Array | None = None,
+    opt_state: optax.OptState | None = None,
+    first_step: int | None = None,
+    has_aux: bool = False,
     progress: bool = False,
 ) -> Training:
-    """Takes a fixed number of optax steps on a deterministic scalar function.
+    """Takes a fixed number of optax steps on a scalar function.
 
     An MLE or MAP objective is stepped on per observation, as by `minibatch`, so a learning rate
-    suits any amount of data. Without `sample_weight` an observation is a row. Models with
-    dropout or state belong in a loop of your own.
+    suits any amount of data. Without `sample_weight` an observation is a row. Models with state,
+    such as batch statistics, belong in a loop of your own.
+
+    An objective that is not finite makes the parameters NaN. Where the data are the cause, as a
+    label outside the support is, a call outside `jit` raises.
 
     Args:
         objective: `objective(params, *data)`.
-        params: The starting point. Its floating-point leaves are trained.
+        params: The starting point. Its floating-point leaves are trained, and come back, in
+            float32 at least. The Python floats of an Equinox module are settings, and stay.
         *data: Arrays, pandas objects or trees of them, with rows on the first axis.
         optimizer: Any optax optimiser.
         steps: The number of steps.
@@ -64,7 +87,12 @@ def train(
         batch_size: Rows to a step; by default all. The rows are shuffled anew each epoch, and a
             batch that an epoch cannot fill is completed from the next.
         shuffle_key: The key for shuffling; by default `jax.random.key(0)`.
-        progress: Whether to show a progress bar.
+        key: If given, the objective gets a fresh `key=` at each step, as for dropout.
+        opt_state: The state to resume from. With the same keys, two runs end as one long run does.
+        first_step: The steps already taken, which decide the next batches and keys. By default
+            it is the count in `opt_state`. An optimiser that keeps none, such as SGD, needs it.
+        has_aux: Whether a plain function returns `(value, aux)`. An objective knows that itself.
+        progress: Whether to show a progress bar, with the data term.
 
     Examples:
         >>> result = train(lambda w: (w - 3.0) ** 2, 0.0, optimizer=optax.sgd(0.1), steps=100)
@@ -72,185 +100,119 @@ def train(
         3.000
     """
     require_optimizer(optimizer)
+    objective = as_objective(objective, "objective", has_aux)
     steps = whole_number(steps, "steps", 0)
-    batch_size = None if batch_size is None else whole_number(batch_size, "batch_size", 1)
-    if isinstance(shuffle_key, int):
-        raise TypeError(f"shuffle_key is a seed, not a key. Pass jax.random.key({shuffle_key}).")
+    key = None if key is None else as_key(key, "key")
+    order = jax.random.key(0) if shuffle_key is None else as_key(shuffle_key, "shuffle_key")
     data, weights = as_data(data, sample_weight)
-    (trained, state), values = _train(
-        as_objective(objective, "objective"),
-        params,
-        data,
-        weights,
-        optimizer,
-        steps,
-        batch_size,
-        shuffle_key,
-        progress,
-    )
+    size = None
+    if batch_size is not None:
+        size = whole_number(batch_size, "batch_size", 1)
+        if weights is not None and weights.shape[:1] == (1,):
+            weights = jnp.broadcast_to(weights, (count_rows(data), *weights.shape[1:]))
+        size = size if size < count_rows((data, weights)) else None
+
+    first = _first_step(first_step, opt_state, size is not None or key is not None)
+    shuffle = None
+    if size is not None:
+        shuffle = Shuffle(order, *map(jnp.asarray, divmod(first * size, count_rows(data))))
+    run = objective, params, (data, weights), optimizer, opt_state, jnp.asarray(first), key, shuffle
+    (trained, state), (terms, aux), values = _train(*run, steps=steps, size=size, shown=progress)
     if progress:
         jax.effects_barrier()
-    return Training(merged(trained, params), state, values)
-
-
-def stepper(
-    objective: Objective,
-    params: PyTree,
-    data: tuple[Any, ...],
-    weights: Array | None,
-    optimizer: optax.GradientTransformation,
-    share: float = 1.0,
-) -> tuple[State, Step]:
-    """The first state, and a step on `(data, weights)` that hold this `share` of the rows."""
-    start = trainable(params)
-    state = optimizer.init(start)
-    _refuse_second_prior(objective, state)
-    kwargs = {}
-    if isinstance(objective, LikelihoodObjective):
-        log_probs = shape_of_log_probs(objective, params, data)
-        num_data = total_weight(jnp.zeros(log_probs.shape[:1], log_probs.dtype), weights)
-        kwargs = {"count": share * num_data}
-        if weights is None:
-            objective = LikelihoodObjective(_by_row(objective), objective.prior, has_aux=False)
-        objective = MinibatchObjective(objective, jnp.where(num_data == 0, 1, num_data))
-    elif isinstance(objective, MinibatchObjective) and weights is not None:
-        kwargs = {"count": share * total_weight(jnp.zeros(()), weights)}
-    kinks = trainable_kinks(objective, params)
-
-    def step(state: State, batch: Any) -> tuple[State, Array]:
-        rows, weights = batch
-
-        def value_fn(x: PyTree, smooth: bool = False) -> Array:
-            whole = merged(x, params)
-            return objective.evaluate(whole, rows, weights, kwargs, smooth=smooth)[0]
-
-        x, opt_state = state
-        value, grads = jax.value_and_grad(value_fn)(x, smooth=any(kinks))
-        value = value_fn(x) if any(kinks) else value
-        updates, opt_state = kinked_update(
-            optimizer, grads, opt_state, x, kinks, value=value, grad=grads, value_fn=value_fn
-        )
-        return (optax.apply_updates(x, updates), opt_state), value
-
-    return (start, state), step
-
-
-def shape_of_log_probs(
-    objective: LikelihoodObjective, params: PyTree, data: tuple[Any, ...]
-) -> jax.ShapeDtypeStruct:
-    """The shape and dtype of what the log-likelihood returns, without computing it."""
-    return jax.eval_shape(lambda: objective.log_probs(params, data, {})[0])
+    if is_concrete(values) and not np.isfinite(values).all():
+        _blame_data(objective, params, data, weights, _keywords(key, 0))
+    return Training(merged(trained, params), state, values, terms, aux)
 
 
 @compiled
 def _train(
     objective: Objective,
     params: PyTree,
+    dataset: Dataset,
+    optimizer: optax.GradientTransformation,
+    opt_state: optax.OptState | None,
+    first: Array,
+    key: Array | None,
+    shuffle: Shuffle | None,
+    *,
+    steps: int,
+    size: int | None,
+    shown: bool,
+) -> tuple[State, Record, Array]:
+    keywords = _keywords(key, 0)
+    dataset = prepared(objective, params, *dataset, **keywords), dataset[1]
+    share = 1.0 if size is None else size / count_rows(dataset)
+    state, step = stepper(objective, params, dataset, keywords, optimizer, share)
+    if opt_state is not None:
+        state = state[0], _resumed(opt_state, state[1])
+    bar = Progress(shown and steps > 0, "data", steps)
+
+    def advance(state: State, index: Array, batch: Dataset = dataset) -> tuple[State, Record]:
+        state, record = step(state, batch, _keywords(key, first + index))
+        bar.report(index, record[0].data)
+        return state, record
+
+    if shuffle is None or size is None or steps == 0:
+        state, record = lax.scan(advance, state, jnp.arange(steps))
+    else:
+        state, record = scan_batches(advance, state, dataset, shuffle, steps, size)
+    bar.close(jnp.asarray(steps), record[0].data[-1:].sum())
+    return state, record, record[0].total
+
+
+def _keywords(key: Array | None, step: Array | int) -> dict[str, Any]:
+    return {} if key is None else {"key": jax.random.fold_in(key, step)}
+
+
+def _first_step(given: int | None, state: optax.OptState | None, random: bool) -> Any:
+    if given is not None:
+        return whole_number(given, "first_step", 0)
+    if state is None or not random:
+        return 0
+    counts = optax.tree.get_all_with_path(state, "count")
+    if not counts or has_state(state, optax.MultiStepsState):
+        raise ValueError(
+            "This opt_state does not say how many steps were taken, so training would repeat its "
+            "first batches and keys. Pass their number as first_step=."
+        )
+    return int(counts[0][1]) if is_concrete(counts[0][1]) else counts[0][1]
+
+
+def _resumed(state: optax.OptState, fresh: optax.OptState) -> optax.OptState:
+    def layout(tree: optax.OptState) -> Any:
+        return jax.tree.structure(tree), [*map(jnp.shape, jax.tree.leaves(tree))]
+
+    if layout(state) != layout(fresh):
+        raise ValueError(
+            "opt_state is not this optimiser's state for these parameters. Pass the opt_state of "
+            "an earlier result, with its params and the same optimizer."
+        )
+    return state
+
+
+def _blame_data(
+    objective: Objective,
+    params: PyTree,
     data: tuple[Any, ...],
     weights: Array | None,
-    optimizer: optax.GradientTransformation,
-    steps: int,
-    batch_size: int | None,
-    key: Array | None,
-    progress: bool,
-) -> tuple[State, Array]:
-    data = prepared(objective, params, data, weights)
-    rows = 1 if batch_size is None else _count_rows((data, weights))
-    size = min(batch_size or rows, rows)
-    state, step = stepper(objective, params, data, weights, optimizer, size / max(rows, 1))
-    bar = Progress(progress and steps > 0, "objective", steps)
-
-    def advance(state: State, index: Array, chosen: Array | None = None) -> tuple[State, Array]:
-        batch = data, weights
-        if chosen is not None:
-            batch = jax.tree.map(lambda x: _take_rows(x, chosen) if jnp.ndim(x) else x, batch)
-        state, value = step(state, batch)
-        bar.report(index, value)
-        return state, value
-
-    if size == rows or steps == 0:
-        state, values = lax.scan(advance, state, jnp.arange(steps))
-    else:
-        key = jax.random.key(0) if key is None else key
-        state, values = _shuffled(advance, state, steps, rows, size, key)
-    bar.close(jnp.asarray(steps), values[-1:].sum())
-    return state, values
-
-
-def _shuffled(
-    advance: Callable[..., tuple[State, Array]],
-    state: State,
-    steps: int,
-    rows: int,
-    size: int,
-    key: Array,
-) -> tuple[State, Array]:
-    """Takes consecutive batches from one random order of the rows after another.
-
-    The loops are nested, and of fixed length, so that reverse mode works and a shuffle is never
-    inside a `cond`, which `vmap` would run at every step.
-    """
-    slots = jnp.arange(min(-(-rows // size), steps))
-
-    def order(epoch: Array | int) -> Array:
-        return jax.random.permutation(jax.random.fold_in(key, epoch), rows)
-
-    def one_epoch(carry: Any, epoch: Array) -> tuple[Any, Any]:
-        state, done, first, current = carry
-        following = order(epoch + 1)
-        queue = jnp.concatenate([current, following[:size]])
-        starts = first + slots * size
-        taken = (starts < rows) & (done + slots < steps)
-
-        def one_batch(state: State, slot: Array) -> tuple[State, Array]:
-            def take() -> tuple[State, Array]:
-                chosen = lax.dynamic_slice_in_dim(queue, starts[slot], size)
-                return advance(state, done + slot, chosen)
-
-            blank = jnp.zeros((), jax.eval_shape(take)[1].dtype)
-            return lax.cond(taken[slot], take, lambda: (state, blank))
-
-        state, values = lax.scan(one_batch, state, slots)
-        count = taken.sum()
-        return (state, done + count, first + count * size - rows, following), (values, taken)
-
-    epochs = jnp.arange(-(-steps * size // rows))
-    (state, *_), (values, taken) = lax.scan(one_epoch, (state, 0, 0, order(0)), epochs)
-    return state, values.ravel()[jnp.flatnonzero(taken, size=steps)]
-
-
-def _take_rows(x: Array, chosen: Array) -> Array:
-    """x[chosen]. On an explicit mesh the rows stay sharded, if the shards divide them."""
-    layout = jax.typeof(x).sharding
-    if not any(layout.spec):
-        return x[chosen]
-    if len(chosen) % (len(x) // layout.shard_shape(x.shape)[0]):
-        layout = layout.update(spec=jax.sharding.PartitionSpec(None, *tuple(layout.spec)[1:]))
-    return x.at[chosen].get(out_sharding=layout)
-
-
-def _by_row(objective: LikelihoodObjective) -> Callable[..., Array]:
-    def loglik(params: PyTree, *data: Any) -> Array:
-        log_probs = objective.log_probs(params, data, {})[0]
-        return log_probs.sum(tuple(range(1, log_probs.ndim)))
-
-    return loglik
-
-
-def _count_rows(data: Any) -> int:
-    sizes = [len(x) for x in jax.tree.leaves(data) if jnp.ndim(x)]
-    if len(set(sizes)) != 1:
+    keywords: dict[str, Any],
+) -> None:
+    """Raises if the objective is not finite at the start. Otherwise training has diverged."""
+    advice = (
+        "Check that the labels lie in the model's support (a Bernoulli's are 0 and 1) and that no "
+        "input is NaN, or give such rows a sample_weight of 0."
+    )
+    data = prepared(objective, params, data, weights, **keywords)
+    if objective.likelihood is None:
+        value = objective.evaluate(params, data, weights, keywords, smooth=False)[0]
+        if not jnp.isfinite(value):
+            raise ValueError(f"The objective is {value} at the starting parameters. {advice}")
+        return
+    log_probs = np.asarray(objective.likelihood.log_probs(params, data, keywords)[0])
+    bad = np.argwhere(~np.isfinite(log_probs) & (weights is None or np.asarray(weights) != 0))
+    if len(bad):
         raise ValueError(
-            f"batch_size needs data whose arrays all have one number of rows, but they have "
-            f"{sizes}. Pass the rows as data, and close over any other array."
-        )
-    return sizes[0]
-
-
-def _refuse_second_prior(objective: Objective, state: optax.OptState) -> None:
-    inner = objective.objective if isinstance(objective, MinibatchObjective) else objective
-    if getattr(inner, "prior", None) is not None and has_state(state, PriorState):
-        raise ValueError(
-            "The objective and the optimiser both hold a prior, so it would be applied twice. Use "
-            "map_objective with a plain optimiser, or mle_objective with with_prior."
+            f"Row {bad[0][0]} has log-probability {log_probs[*bad[0]]} at the starting parameters, "
+            f"as one of {len(bad)} observations that are not finite. {advice}"
         )

@@ -1,8 +1,6 @@
-"""Reading what a user's function returns, and naming it."""
+"""Reading what a user's function returns."""
 
 from typing import Any
-
-import jax
 
 
 def split_aux(output: Any, has_aux: bool, name: str) -> tuple[Any, Any]:
@@ -17,10 +15,3 @@ def split_aux(output: Any, has_aux: bool, name: str) -> tuple[Any, Any]:
             "the objective with has_aux=True."
         )
     return output, None
-
-
-def name_of(function: Any) -> str:
-    """A function's name, or the `repr` of a callable value."""
-    while isinstance(function, jax.tree_util.Partial):
-        function = function.func
-    return getattr(function, "__name__", None) or repr(function)

@@ -3,13 +3,15 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._core.arrays import as_float
+from jaxobj._core.display import name_of
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import as_pytree
-from jaxobj.objectives.calls import name_of, split_aux
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.calls import split_aux
+from jaxobj.objectives.objective import Objective, Terms
 
 
 def as_objective(function: Callable[..., Any], name: str, has_aux: bool = False) -> Objective:
@@ -30,7 +32,7 @@ class PlainObjective(Objective):
     def __repr__(self) -> str:
         return name_of(self.function)
 
-    def evaluate(
+    def split(
         self,
         params: PyTree,
         data: tuple[Any, ...],
@@ -38,11 +40,12 @@ class PlainObjective(Objective):
         kwargs: dict[str, Any],
         *,
         smooth: bool,
-    ) -> tuple[Array, Any]:
+    ) -> tuple[Terms, Any]:
         weights = {} if sample_weight is None else {"sample_weight": sample_weight}
         output = self.function(params, *data, **weights, **kwargs)
         value, aux = split_aux(output, self.has_aux, self.name)
-        return as_scalar(value, self.name), aux
+        value = as_scalar(value, self.name)
+        return Terms(value, jnp.zeros_like(value), jnp.zeros_like(value)), aux
 
 
 def as_scalar(output: Any, name: str) -> Array:

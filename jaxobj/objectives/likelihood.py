@@ -3,17 +3,18 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax.numpy as jnp
 from jax import Array
 
+from jaxobj._core.arrays import promote
+from jaxobj._core.display import name_of
 from jaxobj._core.reduction import as_weights, weighted_sum
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import as_pytree
-from jaxobj.objectives.calls import name_of
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.objective import Objective, Terms
 from jaxobj.objectives.observations import Likelihood
 from jaxobj.priors.kinks import Kinks
 from jaxobj.priors.prior import Prior, as_prior
-from jaxobj.priors.terms import add_up
 
 
 def map_objective(
@@ -87,7 +88,7 @@ class LikelihoodObjective(Objective):
     def regularizer(self, params: PyTree) -> Array | float:
         return 0.0 if self.prior is None else -self.prior.smooth_part(params)
 
-    def evaluate(
+    def split(
         self,
         params: PyTree,
         data: tuple[Any, ...],
@@ -95,12 +96,17 @@ class LikelihoodObjective(Objective):
         kwargs: dict[str, Any],
         *,
         smooth: bool,
-    ) -> tuple[Array, Any]:
+    ) -> tuple[Terms, Any]:
         log_probs, aux = self.log_probs(params, data, kwargs)
-        terms = [weighted_sum(log_probs, as_weights(sample_weight, log_probs.shape))]
-        if self.prior is not None:
-            terms.append(self.prior.smooth_part(params) if smooth else self.prior(params))
-        return -add_up(terms), aux
+        nll = -weighted_sum(log_probs, as_weights(sample_weight, log_probs.shape))
+        return Terms(*promote((nll, *self.prior_terms(params, smooth)))), aux
+
+    def prior_terms(self, params: PyTree, smooth: bool) -> tuple[Array, Array]:
+        """The penalty and the constant."""
+        zero = jnp.asarray(0.0)
+        if self.prior is None:
+            return zero, zero
+        return (-self.prior.smooth_part(params), zero) if smooth else self.prior.split(params)
 
     def kinks(self, params: PyTree) -> Kinks:
         return super().kinks(params) if self.prior is None else self.prior.kinks(params)

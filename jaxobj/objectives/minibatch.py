@@ -10,7 +10,7 @@ from jaxobj._core.derivatives import times
 from jaxobj._core.reduction import as_count, as_weights, per_count, total_weight, weighted_sum
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj.objectives.likelihood import LikelihoodObjective
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.objective import Objective, Terms
 from jaxobj.objectives.observations import Likelihood
 from jaxobj.priors.kinks import Kinks, scale_kinks
 from jaxobj.priors.prior import Prior
@@ -81,7 +81,7 @@ class MinibatchObjective(Objective):
         total = jnp.asarray(self.objective.regularizer(params))
         return total / POSITIVE.or_nan(self.num_data.astype(total.dtype))
 
-    def evaluate(
+    def split(
         self,
         params: PyTree,
         data: tuple[Any, ...],
@@ -89,18 +89,17 @@ class MinibatchObjective(Objective):
         kwargs: dict[str, Any],
         *,
         smooth: bool,
-    ) -> tuple[Array, Any]:
+    ) -> tuple[Terms, Any]:
         kwargs = dict(kwargs)
         count = as_count(kwargs.pop("count", None))
         log_probs, aux = self.objective.log_probs(params, data, kwargs)
         weights = as_weights(sample_weight, log_probs.shape)
         _refuse_ambiguity(log_probs, weights, count)
         total, weight = -weighted_sum(log_probs, weights), total_weight(log_probs, weights)
-        if (prior := self.objective.prior) is not None:
-            log_prior = prior.smooth_part(params) if smooth else prior(params)
-            share = weight / POSITIVE.or_nan(self.num_data.astype(total.dtype))
-            total -= times(share, log_prior.astype(total.dtype))
-        return per_count(total, weight, count), aux
+        share = weight / POSITIVE.or_nan(self.num_data.astype(total.dtype))
+        rest = [x.astype(total.dtype) for x in self.objective.prior_terms(params, smooth)]
+        rest = rest if self.prior is None else [times(share, x) for x in rest]
+        return Terms(*(per_count(x, weight, count) for x in (total, *rest))), aux
 
     def kinks(self, params: PyTree) -> Kinks:
         return scale_kinks(self.objective.kinks(params), 1 / POSITIVE.or_nan(self.num_data))

@@ -1,21 +1,38 @@
 """What every objective shares."""
 
 import abc
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._core.arrays import is_float
+from jaxobj._core.checks import require_one_index
 from jaxobj._core.data import without_padding
 from jaxobj._core.derivatives import divide_or_zero
 from jaxobj._core.integers import refuse_integer_starts
+from jaxobj._core.trees import floating
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import Value
 from jaxobj.objectives.observations import Likelihood
 from jaxobj.priors.kinks import Kinks
 from jaxobj.priors.prior import Prior
+
+
+class Terms(NamedTuple):
+    """The parts of an objective, which add up to it."""
+
+    data: Array
+    """The loss, or the negative log-likelihood."""
+    penalty: Array
+    """The part of a prior or penalty that depends on the parameters."""
+    constant: Array
+    """The rest: a prior's normaliser, which for a network may dwarf the others."""
+
+    @property
+    def total(self) -> Array:
+        """The objective."""
+        return self.data + self.penalty + self.constant
 
 
 class Objective(Value, abc.ABC):
@@ -64,10 +81,17 @@ class Objective(Value, abc.ABC):
     def __call__(
         self, params: PyTree, *data: Any, sample_weight: ArrayLike | None = None, **kwargs: Any
     ) -> Any:
+        _check_indexes(data, sample_weight)
         value, aux = self.evaluate(params, data, sample_weight, kwargs, smooth=False)
         return (value, aux) if self.has_aux else value
 
-    @abc.abstractmethod
+    def terms(
+        self, params: PyTree, *data: Any, sample_weight: ArrayLike | None = None, **kwargs: Any
+    ) -> Terms:
+        """The value as `.data`, `.penalty` and `.constant`, each with its own digits."""
+        _check_indexes(data, sample_weight)
+        return self.split(params, data, sample_weight, kwargs, smooth=False)[0]
+
     def evaluate(
         self,
         params: PyTree,
@@ -77,7 +101,21 @@ class Objective(Value, abc.ABC):
         *,
         smooth: bool,
     ) -> tuple[Array, Any]:
-        """The value and the auxiliary output. `smooth` leaves out the terms in `kinks`."""
+        """The value and the auxiliary output, as by `split`."""
+        terms, aux = self.split(params, data, sample_weight, kwargs, smooth=smooth)
+        return terms.total, aux
+
+    @abc.abstractmethod
+    def split(
+        self,
+        params: PyTree,
+        data: tuple[Any, ...],
+        sample_weight: ArrayLike | None,
+        kwargs: dict[str, Any],
+        *,
+        smooth: bool,
+    ) -> tuple[Terms, Any]:
+        """The terms and the auxiliary output. `smooth` leaves out those in `kinks`."""
 
     def kinks(self, params: PyTree) -> Kinks:
         return [None] * len(jax.tree.leaves(params))
@@ -85,18 +123,27 @@ class Objective(Value, abc.ABC):
 
 def trainable_kinks(objective: Objective, params: PyTree) -> Kinks:
     """The objective's kinks, for the floating leaves alone."""
-    pairs = zip(objective.kinks(params), jax.tree.leaves(params), strict=True)
-    return [kink for kink, leaf in pairs if is_float(leaf)]
+    pairs = zip(objective.kinks(params), floating(params), strict=True)
+    return [kink for kink, moved in pairs if moved]
 
 
 def prepared(
-    objective: Objective, params: PyTree, data: tuple[Any, ...], weights: Array | None
+    objective: Objective,
+    params: PyTree,
+    data: tuple[Any, ...],
+    weights: Array | None,
+    **kwargs: Any,
 ) -> tuple[Any, ...]:
     """The data as a fit should see them, after refusing an integer start."""
-    kwargs = {"count": 1.0} if objective.is_per_observation else {}
+    kwargs |= {"count": 1.0} if objective.is_per_observation else {}
 
     def value(params: PyTree, data: tuple[Any, ...]) -> Array:
         return objective.evaluate(params, data, weights, kwargs, smooth=True)[0]
 
     refuse_integer_starts(lambda params: value(params, data), params)
     return without_padding(lambda data: value(params, data), data, weights)
+
+
+def _check_indexes(data: tuple[Any, ...], sample_weight: ArrayLike | None) -> None:
+    named = {f"data{jax.tree_util.keystr(path)}": x for path, x in jax.tree.leaves_with_path(data)}
+    require_one_index(named | {"sample_weight": sample_weight})

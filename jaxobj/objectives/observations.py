@@ -6,10 +6,11 @@ from typing import Any
 from jax import Array
 
 from jaxobj._core.arrays import as_float
+from jaxobj._core.display import name_of
 from jaxobj._core.types import PyTree
 from jaxobj._core.value import Value, as_pytree
 from jaxobj.information import require_distribution, self_information
-from jaxobj.objectives.calls import name_of, split_aux
+from jaxobj.objectives.calls import split_aux
 
 
 def log_likelihood(model: Callable[..., Any]) -> "LogLikelihood":

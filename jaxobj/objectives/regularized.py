@@ -8,11 +8,11 @@ from jax import Array
 
 from jaxobj._core.arrays import promote
 from jaxobj._core.checks import NON_NEGATIVE
+from jaxobj._core.display import name_of
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import as_pytree
-from jaxobj.objectives.calls import name_of
 from jaxobj.objectives.functions import as_objective, as_scalar
-from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.objective import Objective, Terms
 from jaxobj.objectives.observations import Likelihood
 from jaxobj.priors.kinks import Kink, Kinks, scale_kinks
 from jaxobj.priors.penalties import Penalty
@@ -80,7 +80,7 @@ class RegularizedObjective(Objective):
     def regularizer(self, params: PyTree) -> Array:
         return self._penalized(jnp.asarray(self.loss.regularizer(params)), params, smooth=True)
 
-    def evaluate(
+    def split(
         self,
         params: PyTree,
         data: tuple[Any, ...],
@@ -88,9 +88,10 @@ class RegularizedObjective(Objective):
         kwargs: dict[str, Any],
         *,
         smooth: bool,
-    ) -> tuple[Array, Any]:
-        loss, aux = self.loss.evaluate(params, data, sample_weight, kwargs, smooth=smooth)
-        return self._penalized(loss, params, smooth), aux
+    ) -> tuple[Terms, Any]:
+        terms, aux = self.loss.split(params, data, sample_weight, kwargs, smooth=smooth)
+        penalty = self._penalized(terms.penalty, params, smooth)
+        return promote(terms._replace(penalty=penalty)), aux
 
     def kinks(self, params: PyTree) -> Kinks:
         inner = self.loss.kinks(params)

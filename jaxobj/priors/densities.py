@@ -14,7 +14,6 @@ from jaxobj._core.checks import NON_NEGATIVE, POSITIVE, exactly_one, is_concrete
 from jaxobj._core.derivatives import divide, reciprocal, refined
 from jaxobj._core.types import PyTree
 from jaxobj._special.stirling import HALF_LOG_2PI
-from jaxobj.distributions.laplace import Laplace
 from jaxobj.information import require_distribution, self_information
 from jaxobj.priors.kinks import Kink, Kinks
 from jaxobj.priors.prior import Prior
@@ -84,7 +83,12 @@ def prior_from(distribution: Any, *, select: Select = None) -> Prior:
 
 
 class _Density(Selective, Prior):
+    """A built-in prior, which implements `split`."""
+
     normalized = True
+
+    def __call__(self, params: PyTree) -> Array:
+        return -add_up(self.split(params))
 
 
 class GaussianPrior(_Density):
@@ -96,11 +100,12 @@ class GaussianPrior(_Density):
         self.precision = as_setting(precision, "precision", NON_NEGATIVE)
         self.loc = _as_loc(loc)
 
-    def __call__(self, params: PyTree) -> Array:
+    def split(self, params: PyTree) -> tuple[Array, Array]:
         if precision := self._ordinary_precision():
             rows = self._leaves(params, loc=self.loc)
             normalizer = 0.5 * math.log(precision) - HALF_LOG_2PI
-            return normalizer * sum(w.size for w, _ in rows) - _shared_squares(rows, precision)
+            cost = _shared_squares(rows, precision)
+            return cost, jnp.full_like(cost, -normalizer * sum(w.size for w, _ in rows))
         if self.scale is None:
             rows = self._leaves(params, loc=self.loc, precision=self.precision)
             return _total(rows, _squares, _gaussian_normalizer)
@@ -135,7 +140,7 @@ class LaplacePrior(_Density):
         self.rate = as_setting(rate, "rate", NON_NEGATIVE)
         self.loc = _as_loc(loc)
 
-    def __call__(self, params: PyTree) -> Array:
+    def split(self, params: PyTree) -> tuple[Array, Array]:
         if self.scale is None:
             rows = self._leaves(params, loc=self.loc, rate=self.rate)
             return _total(rows, _distances, _laplace_normalizer)
@@ -161,7 +166,7 @@ class ElasticNetPrior(_Density):
         self.rate = as_setting(rate, "rate", NON_NEGATIVE)
         self.precision = as_setting(precision, "precision", NON_NEGATIVE)
 
-    def __call__(self, params: PyTree) -> Array:
+    def split(self, params: PyTree) -> tuple[Array, Array]:
         def cost(w: Array, loc: None, rate: Array, precision: Array) -> Array:
             return _distances(w, loc, rate) + _squares(w, loc, precision)
 
@@ -189,7 +194,7 @@ class DistributionPrior(_Density):
     def _show(self, setting: Any) -> str:
         return repr(setting)
 
-    def __call__(self, params: PyTree) -> Array:
+    def split(self, params: PyTree) -> tuple[Array, Array]:
         terms = []
         for (w,) in self._leaves(params):
             surprise = self_information(self.distribution, w)
@@ -199,16 +204,19 @@ class DistributionPrior(_Density):
                     f"{surprise.shape}. Its parameters must broadcast to every selected leaf."
                 )
             terms.append(surprise.sum())
-        return -add_up(terms)
+        cost = add_up(terms)
+        return cost, jnp.zeros_like(cost)
 
     def smooth_part(self, params: PyTree) -> Array:
-        return jnp.asarray(0.0) if isinstance(self.distribution, Laplace) else self(params)
+        return self(params) if self._kink is None else jnp.asarray(0.0)
 
     def kinks(self, params: PyTree) -> Kinks:
-        if not isinstance(self.distribution, Laplace):
-            return super().kinks(params)
-        kink = Kink(_inverse(self.distribution._scale.value), self.distribution.loc)
+        kink = self._kink and Kink(*self._kink)
         return self._place(params, (kink for _ in self._leaves(params)))
+
+    @property
+    def _kink(self) -> tuple[Array, Array] | None:
+        return getattr(self.distribution, "kink", None)
 
 
 @jax.tree_util.register_static
@@ -227,8 +235,8 @@ def _as_loc(loc: PyTree) -> PyTree:
 
 def _total(
     rows: list[tuple[Any, ...]], cost: Callable[..., Array], normalizer: Callable[..., Array]
-) -> Array:
-    """Σ (normalizer − cost). Leaves that share their settings share one normaliser."""
+) -> tuple[Array, Array]:
+    """Σ cost and −Σ normalizer. Leaves that share their settings share one normaliser."""
     sizes, settings = collections.Counter(), {}
     for w, _, *setting in rows:
         key = (w.dtype, *map(id, setting))
@@ -240,7 +248,8 @@ def _total(
         for key, setting in settings.items()
         if sizes[key]
     ]
-    return add_up([*constants, -add_up(cost(*row) for row in rows)])
+    total = add_up(cost(*row) for row in rows)
+    return total, -add_up([*constants, jnp.zeros_like(total)])
 
 
 def _offset(w: Array, loc: Array | None) -> Array:

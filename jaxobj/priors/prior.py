@@ -26,6 +26,11 @@ class Prior(Term):
     normalized: bool = False
     """Whether the density integrates to 1 over the leaves that it covers, as the evidence needs."""
 
+    def split(self, params: PyTree) -> tuple[Array, Array]:
+        """−log p(params) as two terms: the one that depends on the parameters, and a constant."""
+        cost = -self(params)
+        return cost, jnp.zeros_like(cost)
+
     def __add__(self, other: Callable[[PyTree], Any]) -> "Prior":
         return SumPrior(self, as_prior(other))
 
@@ -45,6 +50,11 @@ class SumPrior(Prior):
     def __call__(self, params: PyTree) -> Array:
         self._refuse_overlap(params)
         return add_up(part(params) for part in self.parts)
+
+    def split(self, params: PyTree) -> tuple[Array, Array]:
+        self._refuse_overlap(params)
+        costs, constants = zip(*(part.split(params) for part in self.parts), strict=True)
+        return add_up(costs), add_up(constants)
 
     def __repr__(self) -> str:
         return " + ".join(map(repr, self.parts))

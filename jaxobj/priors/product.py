@@ -11,6 +11,7 @@ from jaxobj._core.derivatives import divide_or_zero
 from jaxobj._core.types import PyTree
 from jaxobj.priors.densities import GaussianPrior, gaussian_prior
 from jaxobj.priors.prior import Prior
+from jaxobj.priors.terms import add_up
 
 Moments = tuple[Array | None, Array]
 
@@ -48,9 +49,12 @@ class GaussianProduct(Prior):
         return f"gaussian_product({', '.join(map(repr, self.factors))})"
 
     def __call__(self, params: PyTree) -> Array:
+        return -add_up(self.split(params))
+
+    def split(self, params: PyTree) -> tuple[Array, Array]:
         rows = zip(jax.tree.leaves(params), self.moments(params), strict=True)
         leaves, loc, precision = zip(*((w, *found) for w, found in rows if found), strict=True)
-        return gaussian_prior(precision=precision, loc=loc)(leaves)
+        return gaussian_prior(precision=precision, loc=loc).split(leaves)
 
     def selected(self, params: PyTree) -> list[bool]:
         return [*map(any, zip(*(x.selected(params) for x in self.factors), strict=True))]

@@ -169,3 +169,105 @@ def test_a_parameter_started_as_an_integer_is_refused_and_not_left_unfitted():
     objective = jaxobj.map_objective(logistic, PRIOR)
     with pytest.raises(TypeError, match=r"params\['b'\] is an integer"):
         fit.train(objective, START | {"b": 0}, X, LABELS, optimizer=SGD, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("labels", "batch_size", "row"),
+    [
+        (2 * LABELS - 1, None, np.argmin(LABELS)),
+        (np.where(np.arange(N) == 40, 2, LABELS), 16, 40),
+        (np.where(np.arange(N) == 7, np.nan, LABELS), 16, 7),
+    ],
+)
+def test_a_label_outside_the_support_raises_or_under_jit_gives_nan(labels, batch_size, row):
+    def run(labels, objective=jaxobj.mle_objective(logistic)):  # noqa: B008
+        options = {"optimizer": SGD, "steps": 7, "batch_size": batch_size}
+        return fit.train(objective, START, X, labels, **options).params["w"]
+
+    with pytest.raises(ValueError, match=f"Row {row} has log-probability .* support"):
+        run(labels)
+    with pytest.raises(ValueError, match="at the starting parameters"):
+        run(labels, lambda *x: -logistic(*x).mean())
+    assert np.isnan(jax.jit(run)(labels)).all()
+
+
+def test_narrow_parameters_are_trained_in_float32():
+    def run(dtype):
+        options = {"optimizer": optax.adam(1e-3), "steps": 100}
+        return fit.train(lambda w: jnp.square(w - 3).sum(), jnp.ones(2, dtype), **options).params
+
+    np.testing.assert_array_equal(run(jnp.bfloat16), run(jnp.float32), strict=True)
+    np.testing.assert_allclose(run(jnp.bfloat16), 1.1, rtol=1e-2)
+
+
+def test_a_modules_python_float_is_a_setting_and_its_weak_array_is_not():
+    eqx = pytest.importorskip("equinox")
+
+    class Model(eqx.Module):
+        mean: jax.Array
+        dropout: eqx.nn.Dropout
+
+    prior = jaxobj.gaussian_prior(precision=10.0) + (lambda model: 0.0)
+    objective = jaxobj.map_objective(lambda model, y: gaussian(model.mean, y), prior)
+    start = Model(jnp.array(0.0), eqx.nn.Dropout(0.1))
+    trained = fit.train(objective, start, TARGETS, optimizer=SGD, steps=60).params
+    for model in (trained, fit.minimize(objective, start, TARGETS).params):
+        assert model.dropout.p == 0.1 and type(model.dropout.p) is float
+        assert model.mean == pytest.approx(TARGETS.sum() / (N + 10))
+
+
+def noisy(params, x, y, key):
+    noise = jax.random.normal(key)
+    return logistic(params, x + noise, y), {"noise": noise}
+
+
+@pytest.mark.parametrize("name", ["adam", "sgd"])
+def test_a_resumed_run_with_batches_and_keys_ends_as_one_long_run(name):
+    def run(params, steps, **options):
+        objective = jaxobj.map_objective(noisy, PRIOR, has_aux=True)
+        options |= {"optimizer": getattr(optax, name)(0.1), "key": jax.random.key(1)}
+        return fit.train(objective, params, X, LABELS, steps=steps, batch_size=16, **options)
+
+    whole, half = run(START, 22), run(START, 11)
+    told = {} if name == "adam" else {"first_step": 11}
+    rest = run(half.params, 11, opt_state=half.opt_state, **told)
+    np.testing.assert_allclose(rest.params["w"], whole.params["w"], rtol=1e-12)
+    np.testing.assert_array_equal(rest.aux["noise"], whole.aux["noise"][11:])
+    assert len(np.unique(whole.aux["noise"])) == 22
+    if told:
+        with pytest.raises(ValueError, match="first_step="):
+            run(half.params, 11, opt_state=half.opt_state)
+    with pytest.raises(ValueError, match="not this optimiser's state"):
+        run(half.params, 11, opt_state=optax.adagrad(1.0).init(START), first_step=0)
+
+
+def test_the_terms_of_each_step_add_up_and_keep_their_own_digits():
+    objective = jaxobj.map_objective(logistic, PRIOR)
+    start = {"w": np.array([1e-9, 0, 0]), "b": 0.0}
+    want = N * np.log(2), 2e-18, -3 * stats.norm.logpdf(0, 0, 0.5)
+    np.testing.assert_allclose(objective.terms(start, X, LABELS), want)
+    step = jaxobj.regularized_objective(jaxobj.minibatch(objective, N), jaxobj.l2_penalty(), 2.0)
+    np.testing.assert_allclose(step.terms(start, X, LABELS), np.add(want, [0, N * 1e-18, 0]) / N)
+    result = fit.train(objective, start, X, LABELS, optimizer=SGD, steps=3)
+    np.testing.assert_allclose([x[0] for x in result.terms], np.divide(want, N))
+    _, _, values = result
+    np.testing.assert_allclose(sum(result.terms), values)
+    assert repr(result).startswith("Training(params=<dict of 4 numbers>, data term: 0.693147 -> ")
+
+
+@pytest.mark.parametrize("shape", [(N, 1), (1, 3)])
+def test_weights_repeat_along_axes_of_size_one(shape):
+    weights = RNG.uniform(size=shape)
+    objective = jaxobj.map_objective(gaussian, jaxobj.gaussian_prior(precision=10.0))
+    options = {"optimizer": SGD, "steps": 9, "batch_size": 20}
+    short, full = (
+        fit.train(objective, 0.0, X, sample_weight=w, **options).values
+        for w in (weights, np.broadcast_to(weights, X.shape))
+    )
+    np.testing.assert_allclose(short, full, rtol=1e-12)
+
+
+def test_batches_of_a_penalised_sum_stand_for_all_the_rows():
+    objective = jaxobj.regularized_objective(jaxobj.mle_objective(gaussian), jaxobj.l2_penalty(), N)
+    options = {"optimizer": optax.sgd(0.2 / N), "steps": 60, "batch_size": 10}
+    assert fit.train(objective, 0.0, np.full(N, 4.0), **options).params == pytest.approx(2)
