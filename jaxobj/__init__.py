@@ -6,19 +6,35 @@
 from jaxobj._core.reduction import weighted_mean
 from jaxobj.distributions.base import Distribution
 from jaxobj.distributions.bernoulli import Bernoulli
+from jaxobj.distributions.beta import Beta
 from jaxobj.distributions.binomial import Binomial
 from jaxobj.distributions.categorical import Categorical
+from jaxobj.distributions.censored import Censored
+from jaxobj.distributions.dirichlet import Dirichlet
 from jaxobj.distributions.empirical import Empirical
 from jaxobj.distributions.gamma import Gamma
+from jaxobj.distributions.independent import Independent
 from jaxobj.distributions.laplace import Laplace
 from jaxobj.distributions.linear_categorical import LinearCategorical
+from jaxobj.distributions.log_normal import LogNormal
+from jaxobj.distributions.mixture import Mixture
 from jaxobj.distributions.multivariate_normal import MultivariateNormal
 from jaxobj.distributions.negative_binomial import NegativeBinomial
 from jaxobj.distributions.normal import Normal
 from jaxobj.distributions.one_hot import OneHot
 from jaxobj.distributions.poisson import Poisson
 from jaxobj.distributions.student_t import StudentT
-from jaxobj.information import cross_entropy, entropy, kl_divergence, self_information
+from jaxobj.distributions.weibull import Weibull
+from jaxobj.distributions.zero_inflated import ZeroInflated
+from jaxobj.information import (
+    conditional_entropy,
+    cross_entropy,
+    entropy,
+    js_divergence,
+    kl_divergence,
+    mutual_information,
+    self_information,
+)
 from jaxobj.objectives.likelihood import map_objective, mle_objective
 from jaxobj.objectives.losses import mse, nll
 from jaxobj.objectives.minibatch import minibatch
@@ -34,13 +50,19 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Bernoulli",
+    "Beta",
     "Binomial",
     "Categorical",
+    "Censored",
+    "Dirichlet",
     "Distribution",
     "Empirical",
     "Gamma",
+    "Independent",
     "Laplace",
     "LinearCategorical",
+    "LogNormal",
+    "Mixture",
     "MultivariateNormal",
     "NegativeBinomial",
     "Normal",
@@ -50,11 +72,15 @@ __all__ = [
     "Poisson",
     "Prior",
     "StudentT",
+    "Weibull",
+    "ZeroInflated",
+    "conditional_entropy",
     "cross_entropy",
     "elastic_net_prior",
     "entropy",
     "gaussian_prior",
     "gaussian_product",
+    "js_divergence",
     "kl_divergence",
     "l1_penalty",
     "l2_penalty",
@@ -64,6 +90,7 @@ __all__ = [
     "minibatch",
     "mle_objective",
     "mse",
+    "mutual_information",
     "nll",
     "prior_from",
     "regularized_objective",

@@ -1,4 +1,4 @@
-"""Self-information, entropy, cross-entropy and KL: one value for each element of a batch."""
+"""Entropies and divergences: one value for each element of a batch."""
 
 from typing import Any
 
@@ -6,16 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._core.arrays import as_array, promote
-from jaxobj._core.checks import Range
+from jaxobj._core.arrays import as_array, as_float, promote, with_rank, working_dtype
+from jaxobj._core.checks import NON_NEGATIVE, UNIT_INTERVAL, Range, fits
 from jaxobj._core.types import ArrayLike
+from jaxobj._special import tables
+from jaxobj._special.exact import lost_to_rounding
 from jaxobj.distributions.base import Distribution, check_observation
-from jaxobj.distributions.registry import (
-    CROSS_ENTROPY,
-    ENTROPY,
-    KL,
-    Registry,
-)
+from jaxobj.distributions.registry import CROSS_ENTROPY, ENTROPY, JS, KL, Registry
 
 _BASE = Range("positive and not 1", lambda x: (x > 0) & (x != 1) & (x < np.inf))
 
@@ -51,7 +48,7 @@ def entropy(p: Distribution, *, base: ArrayLike | None = None) -> Array:
     if value is None:
         raise TypeError(
             f"jaxobj has no closed form for the entropy of {_name(p)}. Estimate it from draws, "
-            "with cross_entropy(Empirical(draws_from_p), p)."
+            "with cross_entropy(Empirical(p.sample(key, 10_000)), p)."
         )
     return _in_base(value, base)
 
@@ -82,6 +79,64 @@ def kl_divergence(p: Distribution, q: Distribution, *, base: ArrayLike | None = 
     return _in_base(_between(KL, p, q), base)
 
 
+def js_divergence(
+    p: Distribution, q: Distribution, *, weight: ArrayLike = 0.5, base: ArrayLike | None = None
+) -> Array:
+    """w·KL(P‖M) + (1 − w)·KL(Q‖M), for the mixture M = w·P + (1 − w)·Q and w the `weight`.
+
+    It is finite even where the supports differ. Both are distributions over classes, or both are
+    `Bernoulli`. The weight broadcasts to their batch.
+
+    Examples:
+        >>> from jaxobj import Bernoulli
+        >>> print(js_divergence(Bernoulli(probs=0.0), Bernoulli(probs=1.0), base=2))
+        1.0
+    """
+    require_distribution(p, "p")
+    require_distribution(q, "q")
+    share, value = UNIT_INTERVAL.parameter(weight, "weight"), None
+    if isinstance(p, Distribution) and isinstance(q, Distribution):
+        p.check_pair(q)
+        batch = jnp.broadcast_shapes(p.batch_shape, q.batch_shape)
+        if not fits(share.shape, batch):
+            raise ValueError(
+                f"weight has shape {share.shape}, which does not broadcast to the batch, {batch}. "
+                "Pass one number, or one for each pair."
+            )
+        share = with_rank(share.astype(working_dtype((p, q))), len(batch))
+        value = JS(p, q, weight=UNIT_INTERVAL.or_nan(share))
+    if value is None:
+        raise TypeError(
+            f"jaxobj has no closed form for js_divergence({_name(p)}, {_name(q)}). Pass two "
+            "distributions over classes or two Bernoullis, or estimate it from p.sample and "
+            "q.sample, with their Mixture's log_prob."
+        )
+    return _in_base(value, base)
+
+
+def mutual_information(joint: ArrayLike, *, base: ArrayLike | None = None) -> Array:
+    """I(row; column), of tables of counts or probabilities on the last two axes.
+
+    It is never negative, and keeps its digits for a nearly independent table. An empty table, or
+    one with a negative entry, gives NaN.
+
+    Examples:
+        >>> print(f"{mutual_information([[10_001, 9_999], [9_999, 10_001]]):.4e}")
+        5.0000e-09
+    """
+    return _in_base(tables.mutual_information(*_as_table(joint)), base)
+
+
+def conditional_entropy(joint: ArrayLike, *, base: ArrayLike | None = None) -> Array:
+    """H(column | row), of tables as for `mutual_information`.
+
+    Examples:
+        >>> print(conditional_entropy([[1, 1], [2, 0]], base=2))
+        0.5
+    """
+    return _in_base(tables.conditional_entropy(_as_table(joint)[0]), base)
+
+
 def require_distribution(candidate: Any, name: str) -> None:
     """Raises unless `candidate` has a `log_prob`."""
     if isinstance(candidate, type):
@@ -101,10 +156,21 @@ def _between(quantity: Registry, p: Any, q: Any) -> Array:
     if value is None:
         raise TypeError(
             f"jaxobj has no closed form for {quantity.name}({_name(p)}, {_name(q)}). The way out "
-            "is cross_entropy(Empirical(draws_from_p), q), which works for every q; the KL is "
-            "that less p's entropy, and has the same gradient in q."
+            "is cross_entropy(Empirical(p.sample(key, 10_000)), q), which works for every q; the "
+            "KL is that less p's entropy, and has the same gradient in q."
         )
     return value
+
+
+def _as_table(joint: ArrayLike) -> tuple[Array, Array | None]:
+    """The table as floats, and what that has rounded away."""
+    table = promote(as_float(joint, "joint"))
+    if table.ndim < 2 or 0 in table.shape[-2:]:
+        raise ValueError(
+            f"joint has shape {table.shape}, but must hold a table on its last two axes. Count "
+            "pairs of labels into one first, as pandas.crosstab does."
+        )
+    return NON_NEGATIVE.or_nan(table), lost_to_rounding(joint, table, "joint")
 
 
 def _in_base(nats: Array, base: ArrayLike | None) -> Array:

@@ -1,8 +1,7 @@
 """Every quantity in every parameterisation: jaxobj's spelling, its oracle and its inputs."""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +9,8 @@ from mpmath import mp
 
 from benchmarks.accuracy import inputs as draw
 from benchmarks.accuracy import oracles as exact
+from benchmarks.accuracy.case import Case, converted, same, two
+from benchmarks.accuracy.more_cases import MORE_CASES
 from jaxobj import (
     Bernoulli,
     Binomial,
@@ -26,30 +27,6 @@ from jaxobj import (
     entropy,
     kl_divergence,
 )
-
-
-class Case(NamedTuple):
-    name: str
-    function: Callable[..., Any]
-    oracle: Callable[..., Any]
-    draw: Callable[[np.random.Generator], draw.Inputs]
-    parameters: tuple[int, ...]
-    """The inputs to differentiate in."""
-    floor: float = 0
-    """Errors are relative to max(floor, |true|): 1 for densities, which cross 0."""
-
-
-def _converted(source: Callable[..., Any], *places: int, to: Callable[..., Any]) -> Any:
-    """Draws from `source`, and converts the inputs at `places` to another parameterisation."""
-    return lambda rng: tuple(to(x) if i in places else x for i, x in enumerate(source(rng)))
-
-
-def _same(x: Any) -> Any:
-    return x
-
-
-def _two(p: Any) -> list[Any]:
-    return [p, 1 - p]
 
 
 def _categorical(form: str, probs: Any, one: Any, pair: Any) -> list[Case]:
@@ -105,28 +82,28 @@ def _coins(form: str, prob: Any, one: Any, pair: Any, trials: Any) -> list[Case]
         Case(
             f"{name} log_prob",
             lambda z, y: make(z).log_prob(y),
-            lambda z, y: -exact.cross_entropy(_two(y), _two(prob(z))),
+            lambda z, y: -exact.cross_entropy(two(y), two(prob(z))),
             lambda rng: (one(rng), draw.soft_label(rng)),
             (0,),
         ),
         Case(
             f"{name} entropy",
             lambda z: entropy(make(z)),
-            lambda z: exact.cross_entropy(_two(prob(z)), _two(prob(z))),
+            lambda z: exact.cross_entropy(two(prob(z)), two(prob(z))),
             lambda rng: (one(rng),),
             (0,),
         ),
         Case(
             f"{name} cross-entropy",
             lambda z, w: cross_entropy(make(z), make(w)),
-            lambda z, w: exact.cross_entropy(_two(prob(z)), _two(prob(w))),
+            lambda z, w: exact.cross_entropy(two(prob(z)), two(prob(w))),
             pair,
             (0, 1),
         ),
         Case(
             f"{name} KL",
             lambda z, w: kl_divergence(make(z), make(w)),
-            lambda z, w: exact.kl(_two(prob(z)), _two(prob(w))),
+            lambda z, w: exact.kl(two(prob(z)), two(prob(w))),
             pair,
             (0, 1),
         ),
@@ -140,7 +117,7 @@ def _coins(form: str, prob: Any, one: Any, pair: Any, trials: Any) -> list[Case]
         Case(
             f"Binomial({form}) KL",
             lambda z, w: kl_divergence(Binomial(1e6, **{form: z}), Binomial(1e6, **{form: w})),
-            lambda z, w: 10**6 * exact.kl(_two(prob(z)), _two(prob(w))),
+            lambda z, w: 10**6 * exact.kl(two(prob(z)), two(prob(w))),
             pair,
             (0, 1),
         ),
@@ -152,14 +129,14 @@ def _location_scale(family: Any, form: str, log_prob: Any, own: Any, kl: Any) ->
         return family(loc, **{form: scale})
 
     name = f"{family.__name__}({form})"
-    to, back = (math.log, mp.exp) if form == "log_scale" else (_same, _same)
-    pair = _converted(draw.location_scale_pair, 1, 3, to=to)
+    to, back = (math.log, mp.exp) if form == "log_scale" else (same, same)
+    pair = converted(draw.location_scale_pair, 1, 3, to=to)
     return [
         Case(
             f"{name} log_prob",
             lambda m, s, x: make(m, s).log_prob(x),
             lambda m, s, x: log_prob(m, back(s), x),
-            _converted(draw.observed, 1, to=to),
+            converted(draw.observed, 1, to=to),
             (0, 1, 2),
             1,
         ),
@@ -167,7 +144,7 @@ def _location_scale(family: Any, form: str, log_prob: Any, own: Any, kl: Any) ->
             f"{name} entropy",
             lambda m, s: entropy(make(m, s)),
             lambda m, s: own(m, back(s)),
-            _converted(draw.location_scale, 1, to=to),
+            converted(draw.location_scale, 1, to=to),
             (1,),
             1,
         ),
@@ -225,7 +202,7 @@ def _positive_forms(prefix: str, to: Any, back: Any) -> list[Case]:
             f"Poisson({prefix}rate) log_prob",
             lambda r, k: poisson(r).log_prob(k),
             lambda r, k: exact.poisson(back(r), k),
-            _converted(draw.poisson, 0, to=to),
+            converted(draw.poisson, 0, to=to),
             (0,),
         ),
         Case(
@@ -239,7 +216,7 @@ def _positive_forms(prefix: str, to: Any, back: Any) -> list[Case]:
             f"NegativeBinomial({prefix}mean) log_prob",
             lambda m, r, k: NegativeBinomial(**{f"{prefix}mean": m}, concentration=r).log_prob(k),
             lambda m, r, k: exact.negative_binomial(back(m), r, k),
-            _converted(draw.negative_binomial, 0, to=to),
+            converted(draw.negative_binomial, 0, to=to),
             (0, 1),
         ),
     ]
@@ -270,9 +247,9 @@ CASES = [
         exact.sigmoid,
         draw.logit,
         draw.coin_logits,
-        _converted(draw.binomial, 1, to=lambda p: math.log(p / (1 - p))),
+        converted(draw.binomial, 1, to=lambda p: math.log(p / (1 - p))),
     ),
-    *_coins("probs", _same, draw.prob, draw.coin_probs, draw.binomial),
+    *_coins("probs", same, draw.prob, draw.coin_probs, draw.binomial),
     *(
         case
         for form in ("scale", "log_scale")
@@ -281,7 +258,7 @@ CASES = [
         )
         + _location_scale(Laplace, form, exact.laplace, exact.laplace_entropy, exact.laplace_kl)
     ),
-    *_positive_forms("", _same, _same),
+    *_positive_forms("", same, same),
     *_positive_forms("log_", math.log, mp.exp),
     Case(
         "Gamma log_prob",
@@ -326,7 +303,7 @@ CASES = [
         "MultivariateNormal(covariance) log_prob",
         lambda m, c, x: MultivariateNormal(m, covariance=c).log_prob(x),
         lambda m, c, x: exact.multivariate_normal(m, exact.covariance(c, False), x),
-        _converted(draw.multivariate_observed, 1, to=lambda f: f @ f.T),
+        converted(draw.multivariate_observed, 1, to=lambda f: f @ f.T),
         (0, 1, 2),
         1,
     ),
@@ -342,7 +319,7 @@ CASES = [
         "MultivariateNormal(covariance) entropy",
         lambda m, c: entropy(MultivariateNormal(m, covariance=c)),
         lambda m, c: exact.multivariate_normal_entropy(exact.covariance(c, False)),
-        _converted(lambda rng: draw.multivariate_observed(rng)[:2], 1, to=lambda f: f @ f.T),
+        converted(lambda rng: draw.multivariate_observed(rng)[:2], 1, to=lambda f: f @ f.T),
         (1,),
         1,
     ),
@@ -357,4 +334,5 @@ CASES = [
         draw.multivariate_pair,
         (0, 1, 2, 3),
     ),
+    *MORE_CASES,
 ]

@@ -151,3 +151,64 @@ def multivariate_pair(rng: Generator) -> Inputs:
     loc, lower, _ = multivariate_observed(rng)
     change = np.exp(np.tanh(nudge(rng)) * rng.normal(size=(3, 3)))
     return loc, lower, loc + nudge(rng) * lower @ rng.normal(size=3), lower * change
+
+
+def concentrations(rng: Generator, size: int) -> np.ndarray:
+    """Of one size or of very different ones, and sometimes exactly 1."""
+    a = 10 ** (rng.uniform(-2, 7) + rng.uniform(-1, 1, size))
+    a = 10 ** rng.uniform(-3, 8, size) if rng.random() < 0.4 else a
+    return np.where(np.arange(size) < rng.choice(2, p=[0.85, 0.15]), 1, a)
+
+
+def shares_observed(rng: Generator, size: int) -> tuple[np.ndarray, np.ndarray]:
+    a = concentrations(rng, size)
+    x = np.maximum(rng.dirichlet(a if rng.random() < 0.8 else np.ones(size)), 1e-20)
+    return a, np.minimum(x, 1 - 1e-7)
+
+
+def concentration_pair(rng: Generator, size: int) -> Inputs:
+    a = concentrations(rng, size)
+    near = a * np.exp(nudge(rng) / 4 + nudge(rng) / 4 * rng.normal(size=size))
+    return a, concentrations(rng, size) if rng.random() < 0.2 else near
+
+
+def in_a_tail(rng: Generator) -> tuple[float, float, float]:
+    loc, scale = location_scale(rng)
+    return loc, scale, loc + scale * rng.choice([signed(rng, -2, 4), rng.uniform(-12, 12)])
+
+
+def log_location_scale(rng: Generator) -> tuple[float, float]:
+    return signed(rng, -2, 1.5), decades(rng, -2.5, 0.5)
+
+
+def log_normal_observed(rng: Generator) -> Inputs:
+    loc, scale = log_location_scale(rng)
+    return loc, scale, math.exp(loc + scale * rng.choice([rng.normal(), rng.uniform(-11, 11)]))
+
+
+def log_normal_pair(rng: Generator) -> Inputs:
+    loc, scale = log_location_scale(rng)
+    return loc, scale, loc + scale * nudge(rng), scale * math.exp(nudge(rng))
+
+
+def weibull_observed(rng: Generator, sharpest: float) -> Inputs:
+    k, scale = decades(rng, -0.7, sharpest), decades(rng, -10, 10)
+    hazard = rng.choice([rng.exponential(), decades(rng, -30, 0), rng.uniform(1, 70)])
+    return k, scale, max(scale * hazard ** (1 / k), 1e-25)
+
+
+def weibull_pair(rng: Generator) -> Inputs:
+    k, scale = decades(rng, -0.7, 3), decades(rng, -10, 10)
+    return k, scale, k * math.exp(nudge(rng) / 5), scale * math.exp(nudge(rng) / max(k, 1) / 4)
+
+
+def normal_mixture(rng: Generator) -> Inputs:
+    locs, scales = rng.normal(size=CLASSES) * 3, 10 ** rng.uniform(-1, 1, CLASSES)
+    return locs, scales, rng.normal() * rng.choice([3, 30])
+
+
+def table(rng: Generator) -> Inputs:
+    """From nearly independent to nearly determined, as counts or as probabilities."""
+    margins = np.outer(10 ** rng.uniform(-3, 0, 3), 10 ** rng.uniform(-3, 0, 4))
+    entries = margins * np.exp(decades(rng, -6, 1) * rng.normal(size=(3, 4)))
+    return (entries * decades(rng, -3, 9),)

@@ -127,3 +127,62 @@ def multivariate_normal_kl(m: Row, p: Any, n: Row, q: Any) -> Number:
     offset, ratio = mp.matrix(m) - mp.matrix(n), q**-1 * p
     trace = mp.fsum(ratio[i, i] - 1 for i in range(len(m)))
     return (trace + (offset.T * q**-1 * offset)[0] - mp.log(mp.det(ratio))) / 2
+
+
+def _log_beta(a: Row) -> Number:
+    return mp.fsum(map(mp.loggamma, a)) - mp.loggamma(mp.fsum(a))
+
+
+def dirichlet(a: Row, x: Row) -> Number:
+    return mp.fsum(xlogy(c - 1, y) for c, y in zip(a, normalize(x), strict=True)) - _log_beta(a)
+
+
+def dirichlet_cross_entropy(a: Row, b: Row) -> Number:
+    whole = mp.digamma(mp.fsum(a))
+    return _log_beta(b) - mp.fsum(
+        (d - 1) * (mp.digamma(c) - whole) for c, d in zip(a, b, strict=True)
+    )
+
+
+def normal_log_cdf(z: Number) -> Number:
+    return mp.log(mp.ncdf(z)) if z < 0 else mp.log1p(-mp.ncdf(-z))
+
+
+def laplace_log_cdf(z: Number) -> Number:
+    return z - mp.log(2) if z < 0 else mp.log1p(-mp.exp(-z) / 2)
+
+
+def weibull(k: Number, scale: Number, x: Number) -> Number:
+    return mp.log(k / scale) + (k - 1) * mp.log(x / scale) - (x / scale) ** k
+
+
+def weibull_cross_entropy(k: Number, s: Number, m: Number, t: Number) -> Number:
+    mean_log = mp.log(s / t) - mp.euler / k
+    return mp.log(t / m) - (m - 1) * mean_log + (s / t) ** m * mp.gamma(1 + m / k)
+
+
+def mixture(weights: Row, logs: Row) -> Number:
+    return mp.log(mp.fsum(w * mp.exp(x) for w, x in zip(weights, logs, strict=True)))
+
+
+def js(p: Row, q: Row, weight: Number) -> Number:
+    mixed = [weight * a + (1 - weight) * b for a, b in zip(p, q, strict=True)]
+    return weight * kl(p, mixed) + (1 - weight) * kl(q, mixed)
+
+
+def entropies(entries: Row, columns: int) -> tuple[Number, Number, Number]:
+    """Of a table's entries, of its rows and of its columns."""
+    p = normalize(entries)
+    rows = [mp.fsum(p[i : i + columns]) for i in range(0, len(p), columns)]
+    sums = [mp.fsum(p[j::columns]) for j in range(columns)]
+    return cross_entropy(p, p), cross_entropy(rows, rows), cross_entropy(sums, sums)
+
+
+def count_entropy(mean: Number, variance: Number, most: Number, first: Any, ratio: Any) -> Number:
+    """By summation, given the log-mass `first(k)` and `ratio(k)`, which is p(k + 1)/p(k)."""
+    reach = 12 * mp.sqrt(variance) + 40
+    start, stop = max(0, int(mean - reach)), int(min(most, mean + reach))
+    masses = [mp.exp(first(start))]
+    for k in range(start, stop):
+        masses.append(masses[-1] * ratio(k))
+    return cross_entropy(masses, masses)

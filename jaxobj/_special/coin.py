@@ -9,6 +9,7 @@ from jaxobj._core.checks import UNIT_INTERVAL
 from jaxobj._core.derivatives import constant, divide_or_zero, refined, times, with_slopes
 from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
 from jaxobj._special.elementary import exp, expm1
+from jaxobj._special.exact import Pair, as_pair, difference, exp_pair, minus_product
 from jaxobj._special.series import log1p_of_fraction
 
 
@@ -44,6 +45,26 @@ class Coin(NamedTuple):
         if residual is None:
             return plain
         return refined(plain, jnp.where(p * not_p == 0, plain, residual / (p * not_p)))
+
+    def residual(self, trials: Pair, wins: Pair, losses: Pair) -> Array:
+        """wins − trials·p, without rounding the expectation. It has no derivative."""
+        parameter = constant(self.parameter)
+        if not self.is_logit:
+            low = wins.low - trials.low * parameter
+            return constant(minus_product(wins.high, trials.high, parameter) + low)
+        # With o the odds of the rarer outcome, its residual is (rare − common·o) / (1 + o).
+        flip = parameter > 0
+        rare = Pair(*(jnp.where(flip, a, b) for a, b in zip(losses, wins, strict=True)))
+        common = Pair(*(jnp.where(flip, a, b) for a, b in zip(wins, losses, strict=True)))
+        odds = exp_pair(-jnp.abs(parameter))
+        excess = minus_product(rare.high, common.high, odds.high)
+        excess += rare.low - common.low * odds.high - common.high * odds.low
+        return constant(jnp.where(flip, -excess, excess) / (1 + odds.high))
+
+    def rarer(self) -> tuple[Array, Array]:
+        """The probability of the rarer outcome, and whether that is a failure."""
+        flip = self.failure.value < self.success.value
+        return jnp.where(flip, self.failure.value, self.success.value), flip
 
     def rules_out(self, successes: Array, failures: Array) -> Array:
         """Whether the outcome has probability 0."""
@@ -99,6 +120,28 @@ def kl_divergence(p: Coin, q: Coin) -> Array:
     return _with_pair_slopes(value, p, q, odds_ratio)
 
 
+def js_divergence(p: Coin, q: Coin, weight: Array) -> Array:
+    """The Jensen–Shannon divergence, as each outcome's deviances from the mixture."""
+    gap = _gap(p, q)
+
+    def outcome(a: Magnitude, b: Magnitude, gap: Array) -> tuple[Array, ...]:
+        top = constant(jnp.maximum(a.log, b.log))
+        top = jnp.where(top == -jnp.inf, 0, top)
+        scaled = magnitude(weight * exp(a.log - top) + (1 - weight) * exp(b.log - top))
+        mixed = Magnitude(weight * a.value + (1 - weight) * b.value, top + scaled.log)
+        u, v = log_ratio(mixed, a, (1 - weight) * gap), log_ratio(mixed, b, -weight * gap)
+        return deviance(a.value, mixed.value, u), deviance(b.value, mixed.value, v), u, v
+
+    wins, losses = outcome(p.success, q.success, gap), outcome(p.failure, q.failure, -gap)
+    own, other = wins[0] + losses[0], wins[1] + losses[1]
+    return with_slopes(
+        times(weight, own) + times(1 - weight, other),
+        p.chain(times(weight, losses[2] - wins[2])),
+        q.chain(times(1 - weight, losses[3] - wins[3])),
+        (weight, jnp.where(jnp.isinf(own - other), 0, own - other)),
+    )
+
+
 def _with_pair_slopes(value: Array, p: Coin, q: Coin, slope_in_p: Array) -> Array:
     slope_in_q = -q.score(p.success.value, p.failure.value, -_gap(p, q))
     terms = p.chain(slope_in_p), (q.parameter, slope_in_q)
@@ -115,4 +158,10 @@ def _gap(p: Coin, q: Coin) -> Array:
         gap = jnp.where(jnp.abs(step) < 1, close, gap)
     elif not p.is_logit and not q.is_logit:
         gap = by_success
+    else:
+        logit, chance = (p, q) if p.is_logit else (q, p)
+        one, given = jnp.ones_like(gap), constant(chance.parameter)
+        wins = as_pair(given, given.dtype)
+        excess = logit.residual(as_pair(one, one.dtype), wins, difference(one, given))
+        gap = excess if p.is_logit else -excess
     return constant(gap)

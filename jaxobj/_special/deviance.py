@@ -8,6 +8,7 @@ from jax import Array
 from jaxobj._core.checks import POSITIVE, Range
 from jaxobj._core.derivatives import constant, divide, reciprocal, refined, times, with_slopes
 from jaxobj._special.elementary import exp
+from jaxobj._special.exact import Pair, as_pair, exp_pair
 from jaxobj._special.series import SERIES_RADIUS, exp_tail
 
 
@@ -17,6 +18,13 @@ class Magnitude(NamedTuple):
     value: Array
     log: Array
     given_as_log: bool = False
+
+
+def exact_value(x: Magnitude) -> Pair:
+    """The number, without the rounding of one that was given as its logarithm."""
+    return (
+        exp_pair(constant(x.log)) if x.given_as_log else as_pair(constant(x.value), x.value.dtype)
+    )
 
 
 def magnitude(value: Array) -> Magnitude:
@@ -55,6 +63,8 @@ def log_ratio(a: Magnitude, b: Magnitude, gap: Array | None = None) -> Array:
     by_logs = a.log - b.log
     if gap is None and a.given_as_log and b.given_as_log:
         return by_logs
+    if gap is None and (a.given_as_log or b.given_as_log):
+        gap = exact_value(a).minus(exact_value(b)).high
     gap = constant(a.value - b.value if gap is None else gap)
     excess = jnp.abs(gap) / constant(jnp.minimum(a.value, b.value))
     by_gap = jnp.where(gap < 0, -1, 1).astype(gap.dtype) * jnp.log1p(excess)

@@ -13,8 +13,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxobj._core.arrays import is_float, rounding
+from jaxobj._core.types import ArrayLike
 from jaxobj._special.elementary import exp
-from jaxobj._special.series import exp_tail
+from jaxobj._special.series import exp_tail, interpolated
 
 
 class Pair(NamedTuple):
@@ -36,6 +38,14 @@ def as_pair(x: Array, dtype: np.dtype) -> Pair:
         return Pair(high, jnp.zeros_like(high))
     upper = x >> 16 << 16  # Each half of the bits fits in a float.
     return Pair(high, (upper.astype(dtype) - high) + (x - upper).astype(dtype))
+
+
+def lost_to_rounding(given: ArrayLike, rounded: Array, name: str) -> Array | None:
+    """What was lost of a user's large integers, such as timestamps, when they became floats."""
+    if isinstance(given, Array):
+        return None if is_float(given) else as_pair(given, rounded.dtype).low
+    lost = rounding(given, name)
+    return None if lost is None else jnp.asarray(lost, rounded.dtype)
 
 
 def difference(a: Array, b: Array) -> Pair:
@@ -82,6 +92,29 @@ def exp_pair(x: Array) -> Pair:
     return Pair(jnp.where(in_range, high * power, exp(x)), jnp.where(in_range, low * power, 0))
 
 
+def log_pair(x: Array) -> Pair:
+    """log x for a positive, finite x, with about two more digits than one float holds."""
+    info = jnp.finfo(x.dtype)
+    bits = lax.bitcast_convert_type(x, f"int{info.bits}")
+    octave = (bits - np.array(math.sqrt(0.5), x.dtype).view(bits.dtype)) >> info.nmant
+    f = lax.bitcast_convert_type(bits - (octave << info.nmant), x.dtype) - 1
+    # log(1 + f) = f − f²/2 + tail. The first two are exact and the tail is below 0.02.
+    upper, lower = _split(f)
+    head = rounded_here(f - 0.5 * upper * upper)
+    rest = (rounded_here(f - head) - 0.5 * upper * upper) - lower * (upper + 0.5 * lower)
+    rest += f * f * f * interpolated(_log_tail, math.sqrt(0.5) - 1, math.sqrt(2) - 1, (9, 20), f)
+    octave = octave.astype(x.dtype)
+    high, low = _ordered_sum(octave * (355 / 512), head)
+    return _ordered_sum(high, (low + octave * (math.log(2) - 355 / 512)) + rest)
+
+
+def quotient(a: Pair, b: Pair) -> Pair:
+    """a / b, with a high part of half the bits, whose products with its like are exact."""
+    inverse = 1 / b.high
+    high = _split(a.high * inverse).high
+    return Pair(high, (minus_product(a.high, high, b.high) + (a.low - high * b.low)) * inverse)
+
+
 def rounded_here(x: Array) -> Array:
     """Does nothing, but XLA will not regroup (x + a) + b or (x / a) / b across it.
 
@@ -89,6 +122,16 @@ def rounded_here(x: Array) -> Array:
     nothing. A clamp survives both.
     """
     return lax.clamp(np.array(-np.inf, x.dtype), x, np.array(np.inf, x.dtype))
+
+
+def _ordered_sum(a: Array, b: Array) -> Pair:
+    """a + b, exactly, where `a` is 0 or the larger (Dekker's fast two-sum)."""
+    high = rounded_here(a + b)
+    return Pair(high, b - rounded_here(high - a))
+
+
+def _log_tail(f: float) -> float:
+    return math.fsum((-f) ** k / (k + 3) for k in range(60))
 
 
 def _partial_products(a: Array, b: Array) -> list[Array]:

@@ -1,9 +1,11 @@
 """Polynomials, cut to the precision of their argument."""
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxobj._core.derivatives import refined
@@ -22,8 +24,26 @@ def polynomial(coefficients: Sequence[float], x: Array) -> Array:
 
 def exp_tail(u: Array, start: int = 2) -> Array:
     """The terms of eᵘ's Taylor series from u^start on, for |u| ≤ `SERIES_RADIUS`."""
+    return u**start * exp_quotient(u, start)
+
+
+def exp_minus_one(u: Array, exp_u: Array) -> Array:
+    """eᵘ − 1, given eᵘ: cheaper than `expm1`."""
+    near = jnp.abs(u) < SERIES_RADIUS
+    return jnp.where(near, u + exp_tail(jnp.where(near, u, 0)), exp_u - 1)
+
+
+def exp_quotient(u: Array, start: int = 1) -> Array:
+    """`exp_tail` over its first power: by default (eᵘ − 1)/u."""
     stop = 16 if u.dtype == jnp.float64 else 9
-    return u**start * polynomial([1 / math.factorial(k) for k in range(start, stop)], u)
+    return polynomial([1 / math.factorial(k) for k in range(start, stop)], u)
+
+
+def interpolated(
+    function: Callable[[float], float], low: float, high: float, degrees: tuple[int, int], x: Array
+) -> Array:
+    """`function` on [low, high], as a polynomial of the float32 or the float64 degree."""
+    return polynomial(_interpolate(function, low, high, degrees[x.dtype == jnp.float64]), x)
 
 
 def log1p_of_fraction(x: Array) -> Array:
@@ -32,3 +52,11 @@ def log1p_of_fraction(x: Array) -> Array:
     ratio = x / (1 + 0.5 * x)
     series = polynomial([1 / ((2 * k + 1) * 4**k) for k in range(terms)], ratio * ratio)
     return refined(jnp.log1p(x), ratio * series)
+
+
+@functools.cache
+def _interpolate(
+    function: Callable[[float], float], low: float, high: float, degree: int
+) -> list[float]:
+    series = np.polynomial.Chebyshev.interpolate(np.vectorize(function), degree, [low, high])
+    return series.convert(kind=np.polynomial.Polynomial).coef.tolist()

@@ -59,6 +59,11 @@ def _stirling_error_jvp(
     return stirling_error(*primals, order), stirling_error(*primals, order + 1) * tangents[0]
 
 
+def gamma_remainder(x: Array) -> Array:
+    """log Γ(x) − (x·log x − x), for x > 0."""
+    return stirling_error(x) + HALF_LOG_2PI - 0.5 * jnp.log(x)
+
+
 def digamma_remainder(x: Array) -> Array:
     """log x − ψ(x), for x > 0."""
     return divide(jnp.full_like(x, 0.5), x) - stirling_error(x, 1)

@@ -2,18 +2,21 @@
 
 import abc
 import functools
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._core.arrays import as_array, is_float, with_rank, working_dtype
-from jaxobj._core.checks import common_shape
+from jaxobj._core.arrays import as_array, as_exact, is_float, promote, with_rank, working_dtype
+from jaxobj._core.checks import as_key, common_shape, whole_number
+from jaxobj._core.derivatives import constant
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._core.value import Value
+
+_Family = TypeVar("_Family", bound="Distribution")
 
 
 class Distribution(Value, abc.ABC):
@@ -21,6 +24,10 @@ class Distribution(Value, abc.ABC):
 
     A family sets its parameters as attributes in `__init__`, and implements `log_density`. Its
     entropy, cross-entropy and KL are registered with `jaxobj.extend`.
+
+    The built-in families have the properties `mean`, `variance` and `mode` where those exist. They
+    have the shape of one draw, and are NaN for parameters at which they do not exist. A parameter
+    can be read in each of its forms, whichever it was given in.
     """
 
     event_ndims: Mapping[str, int] = {}
@@ -30,8 +37,8 @@ class Distribution(Value, abc.ABC):
     then counts its batch axes.
     """
 
-    discrete: ClassVar[bool] = False
-    """Whether `log_prob` is the logarithm of a mass, not of a density."""
+    discrete: bool | None = None
+    """Whether `log_prob` is the logarithm of a mass, not of a density; `None` if not declared."""
 
     _built_ranks: tuple[tuple[str, int], ...] = ()
 
@@ -62,9 +69,16 @@ class Distribution(Value, abc.ABC):
 
         It is −inf outside the support and NaN for a NaN observation, both with zero gradient.
         """
-        x = as_array(x, "the observation")
-        self.check_observation(x.shape)
-        return _log_prob(self, x)
+        return self._at(x, "log_density")
+
+    def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
+        """Independent draws, of shape `shape + batch_shape + event_shape`.
+
+        Continuous draws are differentiable in the parameters. Counts are floats, so that an
+        invalid parameter can give NaN and a large count cannot overflow.
+        """
+        sizes = shape if isinstance(shape, Sequence) else (shape,)
+        return _sample(self, as_key(key, "key"), tuple(whole_number(x, "shape", 0) for x in sizes))
 
     @abc.abstractmethod
     def log_density(self, x: Array) -> Array:
@@ -72,6 +86,12 @@ class Distribution(Value, abc.ABC):
 
         Integer observations stay integers, so that none is rounded.
         """
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        """The sampler behind `sample`. The parameters are `aligned`, and broadcast to `shape`."""
+        raise NotImplementedError(
+            f"{type(self).__name__} has no sampler. Give it a method draw(self, key, shape)."
+        )
 
     def check_observation(self, shape: Shape) -> None:
         """Raises unless observations of this shape can be scored."""
@@ -108,6 +128,12 @@ class Distribution(Value, abc.ABC):
 
         return self._replace({name: align(name, x) for name, x in self._parameters().items()})
 
+    def _at(self, x: ArrayLike, formula: str) -> Array:
+        """Checks observations, and runs the method of this name on `aligned` inputs."""
+        x = (as_exact if self.discrete else as_array)(x, "the observation")
+        self.check_observation(x.shape)
+        return _evaluate(self, x, formula)
+
     def _cast(self, x: Any, dtype: np.dtype) -> Array:
         return jnp.asarray(x).astype(dtype) if is_float(x) else jnp.asarray(x)
 
@@ -121,6 +147,11 @@ class Distribution(Value, abc.ABC):
     def _given(self, name: str) -> Any:
         """A parameter as it was given, or `None` if it came in another form."""
         return vars(self)[name]
+
+    def _read(self, name: str, otherwise: Callable[[Self], Array]) -> Array:
+        """A parameter as it was given, or else worked out from the form that was."""
+        given = self._given(name)
+        return otherwise(jax.tree.map(promote, self)) if given is None else given
 
     def _parameters(self) -> dict[str, Any]:
         fields = vars(self).items()
@@ -160,6 +191,16 @@ def map_parameters(function: Callable[[Array, int], Any], q: Distribution, extra
     return q._replace({name: each(name, x) for name, x in q._parameters().items()})
 
 
+def as_distribution(q: Any, name: str) -> Distribution:
+    """Checks a parameter that is itself a distribution."""
+    if not isinstance(q, Distribution):
+        raise TypeError(
+            f"{name} must be one jaxobj distribution, with any batch in its parameters, but is a "
+            f"{type(q).__name__}. Another library's can be wrapped in a subclass of Distribution."
+        )
+    return q
+
+
 def check_observation(q: Any, shape: Shape) -> None:
     """Checks observations against anything with a `batch_shape` and an `event_shape`."""
     event, name = tuple(q.event_shape), type(q).__name__
@@ -179,6 +220,35 @@ def on_support(log_prob: Array, inside: Array, missing: Array) -> Array:
     """
     outside = jnp.where(missing | jnp.isnan(log_prob), jnp.nan, -jnp.inf).astype(log_prob.dtype)
     return jnp.where(inside, log_prob, outside)
+
+
+def flat_unless_finite(log_prob: Array) -> Array:
+    """Gives zero gradient to the log-probabilities that are not finite."""
+    return jnp.where(jnp.isfinite(log_prob), log_prob, constant(log_prob))
+
+
+def unless_invalid(value: Array, *parameters: Array) -> Array:
+    """`value`, but NaN wherever one of the parameters is."""
+    invalid = functools.reduce(jnp.logical_or, map(jnp.isnan, parameters))
+    return jnp.where(invalid, jnp.nan, value)
+
+
+def statistic(formula: Callable[[_Family], Array]) -> Callable[[_Family], Array]:
+    """Compiles a formula in `aligned` parameters, and gives its result the shape of one draw."""
+
+    @jax.jit
+    def compute(q: _Family) -> Array:
+        return jnp.broadcast_to(formula(q.aligned()), q.batch_shape + q.event_shape)
+
+    return functools.wraps(formula)(lambda q: compute(q))
+
+
+def independent_draws(q: Distribution, key: Array, shape: Shape) -> Array:
+    """A draw for each element of `shape`, to which q's batch, of that rank, broadcasts."""
+    grown = tuple(axis for axis, size in enumerate(q.batch_shape) if size != shape[axis])
+    draws = q.sample(key, tuple(shape[axis] for axis in grown))
+    draws = draws.squeeze(tuple(len(grown) + axis for axis in grown))
+    return jnp.moveaxis(draws, tuple(range(len(grown))), grown)
 
 
 def direct_unless_close(direct: Array, entropy: Array, kl: Array) -> Array:
@@ -203,9 +273,15 @@ def _checking_shapes(init: Callable[..., None]) -> Any:
     return checked
 
 
-@jax.jit
-def _log_prob(q: Distribution, x: Array) -> Array:
+@jax.jit(static_argnums=2)
+def _sample(q: Distribution, key: Array, shape: Shape) -> Array:
+    shape += q.batch_shape
+    return q.aligned(rank=len(shape)).draw(key, shape)
+
+
+@jax.jit(static_argnums=2)
+def _evaluate(q: Distribution, x: Array, formula: str) -> Array:
     dtype, events = working_dtype((q, x)), len(q.event_shape)
     rank = max(len(q.batch_shape), x.ndim - events)
     x = x if jnp.issubdtype(x.dtype, jnp.integer) else x.astype(dtype)
-    return q.aligned(dtype, rank).log_density(with_rank(x, rank + events))
+    return getattr(q.aligned(dtype, rank), formula)(with_rank(x, rank + events))

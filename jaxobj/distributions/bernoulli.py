@@ -1,31 +1,44 @@
 """The Bernoulli distribution."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._core.arrays import as_float
 from jaxobj._core.checks import UNIT_INTERVAL, exactly_one
 from jaxobj._core.derivatives import with_slopes
-from jaxobj._core.types import ArrayLike
+from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import coin
-from jaxobj.distributions.base import Distribution, on_support
-from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
+from jaxobj.distributions.base import Distribution, on_support, statistic, unless_invalid
+from jaxobj.distributions.registry import JS, register_cross_entropy, register_entropy, register_kl
 
 
 class Trials(Distribution):
-    """The parameter that the Bernoulli and binomial families share."""
+    """A discrete family with a probability, given as itself or as a logit."""
 
     discrete = True
 
     def __init__(self, *, logits: ArrayLike | None = None, probs: ArrayLike | None = None) -> None:
         exactly_one(type(self).__name__, logits=logits, probs=probs)
         advice = "Pass unconstrained numbers as logits=."
-        self.logits = None if logits is None else as_float(logits, "logits")
-        self.probs = None if probs is None else UNIT_INTERVAL.parameter(probs, "probs", advice)
+        self._store(
+            logits=None if logits is None else as_float(logits, "logits"),
+            probs=None if probs is None else UNIT_INTERVAL.parameter(probs, "probs", advice),
+        )
+
+    @property
+    def logits(self) -> Array:
+        """The log-odds."""
+        return self._read("logits", lambda q: q._coin.log_odds())
+
+    @property
+    def probs(self) -> Array:
+        """The probability."""
+        return self._read("probs", lambda q: q._coin.success.value)
 
     @property
     def _coin(self) -> coin.Coin:
-        return coin.coin(self.logits, self.probs)
+        return coin.coin(self._given("logits"), self._given("probs"))
 
 
 class Bernoulli(Trials):
@@ -55,6 +68,30 @@ class Bernoulli(Trials):
         )
         return on_support(log_prob, inside, jnp.isnan(given))
 
+    def draw(self, key: Array, shape: Shape) -> Array:
+        chance, flip = self._coin.rarer()
+        heads = jax.random.bernoulli(key, chance, shape, mode="high") != flip
+        return unless_invalid(heads.astype(chance.dtype), chance)
+
+    @property
+    @statistic
+    def mean(self) -> Array:
+        """The mean."""
+        return self._coin.success.value
+
+    @property
+    @statistic
+    def variance(self) -> Array:
+        """The variance."""
+        return self._coin.success.value * self._coin.failure.value
+
+    @property
+    @statistic
+    def mode(self) -> Array:
+        """The likelier outcome; 0 at a tie."""
+        odds = self._coin.log_odds()
+        return unless_invalid((odds > 0).astype(odds.dtype), odds)
+
 
 @register_entropy(Bernoulli)
 def _entropy(p: Bernoulli) -> Array:
@@ -71,3 +108,8 @@ def _cross_entropy(p: Bernoulli, q: Bernoulli) -> Array:
 @register_kl(Bernoulli, Bernoulli)
 def _kl_divergence(p: Bernoulli, q: Bernoulli) -> Array:
     return coin.kl_divergence(p._coin, q._coin)
+
+
+@JS.register(Bernoulli, Bernoulli)
+def _js_divergence(p: Bernoulli, q: Bernoulli, *, weight: Array) -> Array:
+    return coin.js_divergence(p._coin, q._coin, weight)

@@ -4,24 +4,25 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._core.arrays import as_array, as_float, is_float
+from jaxobj._core.arrays import as_exact, as_float, is_float
 from jaxobj._core.checks import NON_NEGATIVE
 from jaxobj._core.derivatives import constant, refined, times, with_slopes
-from jaxobj._core.types import ArrayLike
-from jaxobj._special import coin
+from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._special import coin, draws
 from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
-from jaxobj._special.exact import Pair, as_pair, exp_pair, minus_product
+from jaxobj._special.exact import Pair, as_pair
 from jaxobj._special.stirling import binomial_remainder, factorial_slope
-from jaxobj.distributions.base import Distribution, on_support
+from jaxobj.distributions.base import Distribution, on_support, statistic
 from jaxobj.distributions.bernoulli import Trials
-from jaxobj.distributions.counts import as_counts
-from jaxobj.distributions.registry import register_kl
+from jaxobj.distributions.counts import as_counts, count_entropy
+from jaxobj.distributions.registry import register_entropy, register_kl
 
 
 class Binomial(Trials):
     """The number of successes in independent trials. Counts may be fractional.
 
-    The KL needs equal `trials`, and is NaN where they differ.
+    The KL needs equal `trials`, and is NaN where they differ. `sample` and the entropy need
+    whole ones.
 
     Args:
         trials: The number of trials.
@@ -36,7 +37,7 @@ class Binomial(Trials):
     def __init__(
         self, trials: ArrayLike, *, logits: ArrayLike | None = None, probs: ArrayLike | None = None
     ) -> None:
-        rounded, exact = NON_NEGATIVE.parameter(trials, "trials"), as_array(trials, "trials")
+        rounded, exact = NON_NEGATIVE.parameter(trials, "trials"), as_exact(trials, "trials")
         # A Python number stays one, so that a KL can compare two of them while tracing.
         self.trials = float(trials) if isinstance(trials, int | float | np.integer) else rounded
         # Leaves are floats, so that they can be differentiated. This is what float32 drops.
@@ -59,7 +60,7 @@ class Binomial(Trials):
         losses = constant(trials.minus(wins))
         n, k = magnitude(trials.high), wins.high
         rest = refined(n.value - k, losses.high)
-        residual = constant(_residual(p, trials, wins, losses))
+        residual = p.residual(trials, wins, losses)
 
         def side(count: Array, chance: Magnitude, excess: Array) -> tuple[Array, Array]:
             mean = Magnitude(n.value * chance.value, n.log + chance.log)
@@ -79,13 +80,41 @@ class Binomial(Trials):
         )
         return on_support(log_prob, inside, jnp.isnan(x) | ~known)
 
+    def draw(self, key: Array, shape: Shape) -> Array:
+        n, (chance, flip) = constant(self._whole_trials()), self._coin.rarer()
+        count = draws.binomial(key, n, chance, shape)
+        return jnp.where(flip, n - count, count)
+
+    @property
+    @statistic
+    def mean(self) -> Array:
+        """The mean."""
+        return NON_NEGATIVE.or_nan(self._trials().high) * self._coin.success.value
+
+    @property
+    @statistic
+    def variance(self) -> Array:
+        """The variance."""
+        return self.mean * self._coin.failure.value
+
+    @property
+    @statistic
+    def mode(self) -> Array:
+        """The likeliest count; the larger at a tie."""
+        n = self._whole_trials()
+        return jnp.minimum(jnp.floor((n + 1) * self._coin.success.value), n)
+
+    def _whole_trials(self) -> Array:
+        n = NON_NEGATIVE.or_nan(self._trials().high)
+        return jnp.where(n == jnp.floor(n), n, jnp.nan)
+
     def check_pair(self, q: Distribution) -> None:
         super().check_pair(q)
         own, other = self.trials, getattr(q, "trials", None)
         if isinstance(own, float) and isinstance(other, float) and own != other:
             raise ValueError(
                 f"Binomials of {own:g} and {other:g} trials have no closed-form KL. Give them "
-                "equal trials, or use cross_entropy(Empirical(draws_from_p), q)."
+                "equal trials, or use cross_entropy(Empirical(p.sample(key, 10_000)), q)."
             )
 
 
@@ -97,16 +126,12 @@ def _kl_divergence(p: Binomial, q: Binomial) -> Array:
     return jnp.where(equal, times(jnp.where(equal, own.high, 0), each), jnp.nan)
 
 
-def _residual(p: coin.Coin, trials: Pair, wins: Pair, losses: Pair) -> Array:
-    """wins − trials·p, without rounding the expectation."""
-    if not p.is_logit:
-        low = wins.low - trials.low * p.parameter
-        return minus_product(wins.high, trials.high, p.parameter) + low
-    # With o the odds of the rarer outcome, its residual is (rare − common·o) / (1 + o).
-    flip = p.parameter > 0
-    rare = Pair(*(jnp.where(flip, a, b) for a, b in zip(losses, wins, strict=True)))
-    common = Pair(*(jnp.where(flip, a, b) for a, b in zip(wins, losses, strict=True)))
-    odds = exp_pair(-jnp.abs(p.parameter))
-    excess = minus_product(rare.high, common.high, odds.high)
-    excess += rare.low - common.low * odds.high - common.high * odds.low
-    return jnp.where(flip, -excess, excess) / (1 + odds.high)
+@register_entropy(Binomial)
+def _entropy(p: Binomial) -> Array:
+    n, (chance, flip) = constant(p._whole_trials()), p._coin.rarer()
+    if p._coin.is_logit:
+        rarer = Binomial(n, logits=jnp.where(flip, -p.logits, p.logits))
+    else:
+        rarer = Binomial(n, probs=chance)
+    log_mass = rarer.aligned(rank=n.ndim + 1).log_density
+    return count_entropy(log_mass, n * chance, n * chance * (1 - chance), chance)

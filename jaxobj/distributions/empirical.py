@@ -9,17 +9,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxobj._core.arrays import as_array, working_dtype
-from jaxobj._core.checks import NON_NEGATIVE
+from jaxobj._core.arrays import as_exact, is_float, rounding, working_dtype
+from jaxobj._core.checks import NON_NEGATIVE, require_one_index
 from jaxobj._core.derivatives import constant, divide_or_zero, refined, times
 from jaxobj._core.reduction import as_weights, per_count, total_weight, weighted_sum
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.deviance import deviance, magnitude
 from jaxobj._special.elementary import exp
-from jaxobj.distributions.base import Distribution, on_support
+from jaxobj._special.exact import as_pair
+from jaxobj.distributions.base import Distribution, on_support, statistic
 from jaxobj.distributions.bernoulli import Bernoulli
 from jaxobj.distributions.categorical import Categorical
 from jaxobj.distributions.classes import class_entropy, class_kl
+from jaxobj.distributions.padding import is_built_in, replace_padding
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
@@ -46,7 +48,8 @@ class Empirical(Distribution):
         return {"samples": self.samples.ndim, "sample_weight": 1}
 
     def __init__(self, samples: ArrayLike, *, sample_weight: ArrayLike | None = None) -> None:
-        self.samples = as_array(samples, "samples")
+        require_one_index({"samples": samples, "sample_weight": sample_weight})
+        self.samples = _as_samples(samples)
         if not self.samples.ndim or not self.samples.size:
             raise ValueError(
                 f"samples has shape {self.samples.shape}. Put one or more on the first axis."
@@ -78,6 +81,42 @@ class Empirical(Distribution):
         missing = jnp.isnan(queries).any(-1) | (masses == 0).all()
         return on_support(log_prob, (log_prob != -jnp.inf) & ~missing, missing).reshape(batch)
 
+    def draw(self, key: Array, shape: Shape) -> Array:
+        count = len(self.samples)
+        if self.sample_weight is None:
+            return self.samples[jax.random.randint(key, shape, 0, count)]
+        weights = NON_NEGATIVE.or_nan(self._as_float(self.sample_weight))
+        drawn = self.samples[jax.random.choice(key, count, shape, p=constant(weights))]
+        return jnp.where(weights.sum() > 0, drawn, jnp.nan if is_float(drawn) else -1)
+
+    @property
+    @statistic
+    def mean(self) -> Array:
+        """The mean."""
+        return self._average(self._as_float(self.samples))
+
+    @property
+    @statistic
+    def variance(self) -> Array:
+        """The variance of each coordinate, with no correction for the size of the sample."""
+        offsets = self._as_float(self.samples) - self.mean[None]
+        return self._average(offsets * offsets) - self._average(offsets) ** 2
+
+    @property
+    @statistic
+    def mode(self) -> Array:
+        """The sample of most weight; the first at a tie."""
+        masses, outcome = self._masses()
+        return self.samples[jnp.argmax(masses[outcome])]
+
+    def _average(self, values: Array) -> Array:
+        """The weighted mean over the samples, which are on the first axis."""
+        weights, count = self.sample_weight, len(self.samples)
+        total = total_weight(jnp.zeros(count, working_dtype(values)), weights)
+        if weights is not None:
+            weights = weights.reshape(count, *(1,) * (values.ndim - 1))
+        return per_count(weighted_sum(values, weights, axis=0), total, None)
+
     def _masses(self, queries: Array | None = None) -> tuple[Array, Array]:
         """The total weight of each outcome, and the outcome of each sample and query.
 
@@ -88,8 +127,9 @@ class Empirical(Distribution):
         weights = NON_NEGATIVE.or_nan(weights.astype(dtype))
         weights = jnp.where(jnp.isnan(rows).any(-1) & (weights != 0), jnp.nan, weights)
         if queries is not None:
-            with jax.numpy_dtype_promotion("standard"):
-                rows = jnp.concatenate([rows, queries])
+            if rows.dtype != queries.dtype:  # A common type might round the integers.
+                rows, queries = (jnp.hstack(as_pair(x, dtype)) for x in (rows, queries))
+            rows = jnp.concatenate([rows, queries])
             weights = jnp.pad(weights, (0, len(queries)))
         outcome = _number_rows(constant(rows))
         return _sum_by(outcome, weights), outcome
@@ -103,22 +143,19 @@ def _entropy(p: Empirical) -> Array:
 @register_cross_entropy(Empirical, object)
 def _cross_entropy(p: Empirical, q: Any) -> Array:
     samples, weights, count = p.samples, p.sample_weight, len(p.samples)
-    if weights is not None and not isinstance(q, Distribution):
-        # Another library's gradient may be NaN at padding, but is not at a real sample.
-        kept = (weights != 0).reshape(count, *(1,) * len(p.event_shape))
-        real = jnp.where(kept.any(), samples[jnp.argmax(kept)], jnp.ones_like(samples[0]))
-        samples = jnp.where(kept, samples, constant(real)[None])
-    log_prob = jnp.asarray(q.log_prob(samples))
     one = jax.eval_shape(q.log_prob, samples[0]).shape
-    if log_prob.shape != (count, *one) or one != p.event_shape[: len(one)]:
+    if one != p.event_shape[: len(one)] or jax.eval_shape(q.log_prob, samples).shape != (
+        count,
+        *one,
+    ):
         raise ValueError(
             f"Each sample has shape {p.event_shape}, but q scores one with shape {one}. "
             "For one target for each of a batch of predictions, use nll(q, targets)."
         )
-    total = total_weight(jnp.zeros(count, working_dtype(log_prob)), weights)
-    if weights is not None:
-        weights = weights.reshape(count, *(1,) * len(one))
-    return per_count(weighted_sum(-log_prob, weights, axis=0), total, None)
+    if weights is not None and not is_built_in(q):
+        kept = jnp.broadcast_to((weights != 0).reshape(count, *(1,) * len(one)), (count, *one))
+        samples = replace_padding(q, samples, kept)
+    return p._average(-jnp.asarray(q.log_prob(samples)))
 
 
 @register_kl(Empirical, Distribution)
@@ -143,9 +180,22 @@ def _kl_divergence(p: Empirical, q: Distribution) -> Array | None:
     return jnp.where(jnp.all(whole) & seen.any(), value, jnp.nan)
 
 
+def _as_samples(given: ArrayLike) -> Array:
+    samples = as_exact(given, "samples")
+    if is_float(samples) and (lost := rounding(given, "samples")) is not None and lost.any():
+        whole = np.asarray(given, float)
+        whole = np.unique(whole[whole == np.floor(whole)])
+        if len(np.unique(whole.astype(lost.dtype))) < len(whole):
+            raise ValueError(
+                "samples holds whole numbers that float32 cannot tell apart. Subtract an origin, "
+                'or turn on x64 with jax.config.update("jax_enable_x64", True).'
+            )
+    return samples
+
+
 def _finite_divergence(masses: Array, values: Array, q: Categorical | Bernoulli) -> Array:
     """The KL where the outcomes can be listed, so that the unseen ones need no subtraction."""
-    if isinstance(q, Bernoulli) and q.logits is not None:
+    if isinstance(q, Bernoulli) and q._coin.is_logit:
         q = Categorical(logits=jnp.stack([q._coin.failure.log, q._coin.success.log]))
     elif isinstance(q, Bernoulli):
         q = Categorical(probs=jnp.stack([q._coin.failure.value, q._coin.success.value]))

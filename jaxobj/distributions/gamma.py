@@ -1,7 +1,6 @@
 """The gamma distribution."""
 
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxobj._core.checks import POSITIVE
@@ -13,8 +12,10 @@ from jaxobj._core.derivatives import (
     refined,
     with_slopes,
 )
-from jaxobj._core.types import ArrayLike
-from jaxobj._special.deviance import Magnitude, deviance, exp_excess, log_ratio, magnitude
+from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._special import draws
+from jaxobj._special.convexity import shape_divergence
+from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
 from jaxobj._special.exact import cross_difference, minus_product, rounded_here
 from jaxobj._special.stirling import (
     HALF_LOG_2PI,
@@ -22,7 +23,12 @@ from jaxobj._special.stirling import (
     factorial_remainder,
     stirling_error,
 )
-from jaxobj.distributions.base import Distribution, direct_unless_close, on_support
+from jaxobj.distributions.base import (
+    Distribution,
+    direct_unless_close,
+    on_support,
+    statistic,
+)
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
@@ -37,6 +43,8 @@ class Gamma(Distribution):
         >>> print(f"{Gamma(1e7, 1.0).log_prob(10_002_000.0):.4f}")
         -9.1782
     """
+
+    discrete = False
 
     def __init__(self, concentration: ArrayLike, rate: ArrayLike) -> None:
         self.concentration = POSITIVE.parameter(concentration, "concentration")
@@ -65,6 +73,29 @@ class Gamma(Distribution):
             where=(~zero | (a == 1) | jnp.isnan(a + rate)) & (scaled.value != jnp.inf),
         )
         return on_support(log_prob, inside, jnp.isnan(given))
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        a, rate = self._valid()
+        return draws.positive(divide(draws.gamma(key, a, shape), rate))
+
+    @property
+    @statistic
+    def mean(self) -> Array:
+        """The mean."""
+        return divide(*self._valid())
+
+    @property
+    @statistic
+    def variance(self) -> Array:
+        """The variance."""
+        return divide(self.mean, self.rate)
+
+    @property
+    @statistic
+    def mode(self) -> Array:
+        """The point of highest density."""
+        a, rate = self._valid()
+        return divide(jnp.maximum(a - 1, 0), rate)
 
     def _scaled_mean(self, q: "Gamma") -> tuple[Array, Array, Array]:
         """The mean times q's rate; how far that exceeds q's concentration; their log-ratio."""
@@ -112,28 +143,10 @@ def _kl_divergence(p: Gamma, q: Gamma) -> Array:
         (b, -u),
         (other_rate, divide(gap, other_rate)),
     )
-    return of_means + _shape_divergence(a, b)
+    return of_means + shape_divergence(a, b, b - a)
 
 
 def _less(a: Array, b: Array, c: Array, residual: Array) -> Array:
     """a/b − c, given the accurate residual a − b·c."""
     plain = divide_or_zero(a, b) - c
     return refined(plain, jnp.where((a == 0) | (b == 0), plain, residual / b))
-
-
-def _shape_divergence(a: Array, b: Array) -> Array:
-    """The KL between gammas of one mean and the concentrations `a` and `b`.
-
-    It is how far log Γ(x) − x·log x + x lies, at `b`, above its tangent at `a`.
-    """
-    step = b - a
-    direct = stirling_error(b) - stirling_error(a) - step * stirling_error(a, 1)
-    # Within a factor of 2 that cancels, so integrate the curvature instead, by Gauss's rule.
-    near = (b < 2 * a) & (a < 2 * b)
-    nodes, weights = np.polynomial.legendre.leggauss(12 if a.dtype == jnp.float64 else 6)
-    t, weights = (np.array(x, a.dtype, ndmin=a.ndim + 1) for x in ((1 + nodes) / 2, weights / 2))
-    step = jnp.where(near, step, 0)
-    curvature = stirling_error(a[..., None] + t * step[..., None], 2)
-    integral = step * step * (weights * (1 - t) * curvature).sum(-1)
-    leading = 0.5 * exp_excess(log_ratio(magnitude(b), magnitude(a)), divide(b, a))
-    return leading + jnp.where(near, integral, direct)

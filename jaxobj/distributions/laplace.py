@@ -3,17 +3,21 @@
 import math
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._core.derivatives import divide, reciprocal, refined, with_slopes
+from jaxobj._core.types import Shape
 from jaxobj._special.deviance import divide_by, exp_excess, log_ratio, ratio
 from jaxobj._special.elementary import exp, expm1
-from jaxobj.distributions.location_scale import LocationScale
+from jaxobj._special.tails import laplace_log_cdf
+from jaxobj.distributions.base import statistic, unless_invalid
+from jaxobj.distributions.location_scale import LocationScale, Tails
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
-class Laplace(LocationScale):
+class Laplace(LocationScale, Tails):
     """The density exp(−|x − loc|/scale) / (2·scale), whose NLL is the absolute error.
 
     At the kink, x = loc, the gradient in `x` and `loc` is 0.
@@ -36,6 +40,27 @@ class Laplace(LocationScale):
 
     def log_density(self, x: Array) -> Array:
         return self._standardized(x, lambda z: -z * jnp.sign(z) - math.log(2))
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        return self.loc + self._scale.value * jax.random.laplace(key, shape, self.loc.dtype)
+
+    @property
+    @statistic
+    def mean(self) -> Array:
+        """The mean."""
+        return self.mode
+
+    @property
+    @statistic
+    def variance(self) -> Array:
+        """The variance."""
+        return unless_invalid(2 * self._scale.value**2, self.loc)
+
+    def _log_cdf(self, x: Array) -> Array:
+        return self._tail(x, 1, laplace_log_cdf)
+
+    def _log_survival(self, x: Array) -> Array:
+        return self._tail(x, -1, laplace_log_cdf)
 
 
 @register_entropy(Laplace)

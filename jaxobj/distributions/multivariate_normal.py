@@ -6,12 +6,20 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._core.arrays import as_float
+from jaxobj._core.arrays import as_float, is_float
 from jaxobj._core.checks import exactly_one
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.deviance import Magnitude, magnitude
+from jaxobj._special.exact import as_pair, rounded_here
 from jaxobj._special.stirling import HALF_LOG_2PI
-from jaxobj.distributions.base import Distribution, direct_unless_close, on_support
+from jaxobj.distributions.base import (
+    Distribution,
+    direct_unless_close,
+    on_support,
+    statistic,
+    unless_invalid,
+)
+from jaxobj.distributions.location_scale import as_loc
 from jaxobj.distributions.normal import scale_divergence
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
@@ -35,6 +43,7 @@ class MultivariateNormal(Distribution):
         -3.3872
     """
 
+    discrete = False
     event_ndims = {"loc": 1, "covariance": 2, "scale_tril": 2}
 
     def __init__(
@@ -45,9 +54,11 @@ class MultivariateNormal(Distribution):
         scale_tril: ArrayLike | None = None,
     ) -> None:
         exactly_one("MultivariateNormal", covariance=covariance, scale_tril=scale_tril)
-        self.loc = as_float(loc, "loc")
-        self.covariance = None if covariance is None else as_float(covariance, "covariance")
-        self.scale_tril = None if scale_tril is None else as_float(scale_tril, "scale_tril")
+        self._store(
+            covariance=None if covariance is None else as_float(covariance, "covariance"),
+            scale_tril=None if scale_tril is None else as_float(scale_tril, "scale_tril"),
+        )
+        self.loc = as_loc(loc, lambda: _diagonal(self.scale_tril).value.min(initial=jnp.inf))
         if not self.loc.ndim or self._matrix.shape[-2:] != 2 * self.event_shape:
             raise ValueError(
                 f"loc has shape {self.loc.shape} and the matrix {self._matrix.shape}, but they "
@@ -59,17 +70,49 @@ class MultivariateNormal(Distribution):
         return self.loc.shape[-1:]
 
     @property
+    def covariance(self) -> Array:
+        """The covariance matrix."""
+        return self._read("covariance", lambda q: _outer(q._factor()))
+
+    @property
+    def scale_tril(self) -> Array:
+        """The lower Cholesky factor of the covariance."""
+        return self._read("scale_tril", lambda q: q._factor())
+
+    @property
+    @statistic
+    def mean(self) -> Array:
+        """The mean."""
+        return unless_invalid(self.loc, self._factor()[..., 0])
+
+    @property
+    @statistic
+    def variance(self) -> Array:
+        """The variance of each coordinate."""
+        return unless_invalid(jnp.square(self._factor()).sum(-1), self.loc)
+
+    @property
+    @statistic
+    def mode(self) -> Array:
+        """The point of highest density."""
+        return self.mean
+
+    @property
     def _matrix(self) -> Array:
-        matrix = self.scale_tril if self.covariance is None else self.covariance
-        assert matrix is not None
-        return matrix
+        covariance = self._given("covariance")
+        return self._given("scale_tril") if covariance is None else covariance
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        noise = jax.random.normal(key, shape + self.event_shape, self.loc.dtype)
+        return self.loc + jnp.einsum("...ij,...j->...i", self._factor(), noise, precision="highest")
 
     def log_density(self, x: Array) -> Array:
-        x, loc, factor = self._as_float(x), self.loc, self._factor()
+        (high, low), factor = as_pair(x, self.loc.dtype), self._factor()
+        offset = high - self.loc if is_float(x) else rounded_here(high - self.loc) + low
         # Far enough out to overflow, as a fill value may be, x must have zero gradient as inf does.
-        z_at_least = (x - loc) / jnp.abs(factor).sum(-1)
+        z_at_least = offset / jnp.abs(factor).sum(-1)
         inside = (jnp.isfinite(x) & ~jnp.isinf(0.5 * z_at_least * z_at_least)).all(-1)
-        z = _whiten(factor, jnp.where(inside[..., None], x - loc, 0)[..., None])[..., 0]
+        z = _whiten(factor, jnp.where(inside[..., None], offset, 0)[..., None])[..., 0]
         log_prob = -(0.5 * z * z).sum(-1) - (_diagonal(factor).log + HALF_LOG_2PI).sum(-1)
         return on_support(log_prob, inside, jnp.isnan(x).any(-1))
 
@@ -82,7 +125,7 @@ class MultivariateNormal(Distribution):
         """The lower Cholesky factor; NaN if the matrix is not what it was said to be."""
         matrix = self._matrix
         size = jnp.abs(jnp.diagonal(matrix, axis1=-2, axis2=-1))
-        if self.covariance is None:
+        if self._given("covariance") is None:
             factor, stray, unit = jnp.tril(matrix), jnp.triu(matrix, 1), size[..., :, None]
         else:
             factor, stray = jnp.linalg.cholesky(matrix), matrix - matrix.mT
@@ -114,6 +157,10 @@ def _kl_divergence(p: MultivariateNormal, q: MultivariateNormal) -> Array:
     shear = jnp.tril(_whiten(other, own - other), -1)
     scales = scale_divergence(_diagonal(own), _diagonal(other)).sum(-1)
     return scales + 0.5 * ((shear * shear).sum((-2, -1)) + (z * z).sum(-1))
+
+
+def _outer(factor: Array) -> Array:
+    return jnp.matmul(factor, factor.mT, precision="highest")
 
 
 def _diagonal(factor: Array) -> Magnitude:

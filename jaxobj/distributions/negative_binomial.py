@@ -1,11 +1,13 @@
 """The negative binomial distribution."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._core.checks import NON_NEGATIVE, POSITIVE, value_or_log
-from jaxobj._core.derivatives import divide, divide_or_zero, refined, with_slopes
-from jaxobj._core.types import ArrayLike
+from jaxobj._core.derivatives import constant, divide, divide_or_zero, refined, with_slopes
+from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._special import draws
 from jaxobj._special.deviance import (
     Magnitude,
     deviance,
@@ -16,7 +18,7 @@ from jaxobj._special.deviance import (
 )
 from jaxobj._special.elementary import exp
 from jaxobj._special.stirling import binomial_remainder, factorial_slope, stirling_error
-from jaxobj.distributions.base import Distribution, on_support
+from jaxobj.distributions.base import Distribution, on_support, statistic, unless_invalid
 from jaxobj.distributions.counts import as_counts, count_residual
 
 
@@ -42,14 +44,44 @@ class NegativeBinomial(Distribution):
         log_mean: ArrayLike | None = None,
         concentration: ArrayLike,
     ) -> None:
-        self.mean, self.log_mean = value_or_log(
-            "NegativeBinomial", "mean", mean, log_mean, NON_NEGATIVE
-        )
+        value, log = value_or_log("NegativeBinomial", "mean", mean, log_mean, NON_NEGATIVE)
+        self._store(mean=value, log_mean=log)
         self.concentration = POSITIVE.parameter(concentration, "concentration")
 
+    @property
+    @statistic
+    def mean(self) -> Array:
+        """The mean."""
+        return unless_invalid(self._mean.value, POSITIVE.or_nan(self.concentration))
+
+    @property
+    def log_mean(self) -> Array:
+        """The logarithm of the mean."""
+        return self._read("log_mean", lambda q: q._mean.log)
+
+    @property
+    @statistic
+    def variance(self) -> Array:
+        """The variance."""
+        return self.mean * (1 + divide(self.mean, self.concentration))
+
+    @property
+    @statistic
+    def mode(self) -> Array:
+        """The likeliest count; the larger at a tie."""
+        r = self.concentration
+        return jnp.floor(self.mean * jnp.maximum(r - 1, 0) / r)
+
+    @property
+    def _mean(self) -> Magnitude:
+        return given_magnitude(self._given("mean"), self._given("log_mean"), NON_NEGATIVE)
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        (first, second), r = jax.random.split(key), constant(POSITIVE.or_nan(self.concentration))
+        return draws.poisson(second, self._mean.value * (draws.gamma(first, r, shape) / r), shape)
+
     def log_density(self, x: Array) -> Array:
-        mean = given_magnitude(self.mean, self.log_mean, NON_NEGATIVE)
-        r = POSITIVE.or_nan(self.concentration)
+        mean, r = self._mean, POSITIVE.or_nan(self.concentration)
         count, inside = as_counts(x, r.dtype)
         k, trials = count.high, count.high + r
 

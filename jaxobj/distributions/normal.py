@@ -1,16 +1,19 @@
 """The Gaussian distribution."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxobj._core.types import Shape
 from jaxobj._special.deviance import Magnitude, divide_by, exp_excess, log_ratio, ratio
 from jaxobj._special.stirling import HALF_LOG_2PI
-from jaxobj.distributions.base import direct_unless_close
-from jaxobj.distributions.location_scale import LocationScale
+from jaxobj._special.tails import normal_log_cdf
+from jaxobj.distributions.base import direct_unless_close, statistic, unless_invalid
+from jaxobj.distributions.location_scale import LocationScale, Tails
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
-class Normal(LocationScale):
+class Normal(LocationScale, Tails):
     """N(loc, scale²). Its negative log-density is the squared error, ½((x − loc)/scale)² + const.
 
     Args:
@@ -25,6 +28,27 @@ class Normal(LocationScale):
 
     def log_density(self, x: Array) -> Array:
         return self._standardized(x, lambda z: -0.5 * z * z - HALF_LOG_2PI)
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        return self.loc + self._scale.value * jax.random.normal(key, shape, self.loc.dtype)
+
+    @property
+    @statistic
+    def mean(self) -> Array:
+        """The mean."""
+        return self.mode
+
+    @property
+    @statistic
+    def variance(self) -> Array:
+        """The variance."""
+        return unless_invalid(self._scale.value**2, self.loc)
+
+    def _log_cdf(self, x: Array) -> Array:
+        return self._tail(x, 1, normal_log_cdf)
+
+    def _log_survival(self, x: Array) -> Array:
+        return self._tail(x, -1, normal_log_cdf)
 
 
 @register_entropy(Normal)

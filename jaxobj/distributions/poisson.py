@@ -5,7 +5,8 @@ from jax import Array
 
 from jaxobj._core.checks import NON_NEGATIVE, value_or_log
 from jaxobj._core.derivatives import divide_or_zero, refined, with_slopes
-from jaxobj._core.types import ArrayLike
+from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._special import draws
 from jaxobj._special.deviance import (
     Magnitude,
     deviance,
@@ -15,9 +16,9 @@ from jaxobj._special.deviance import (
 )
 from jaxobj._special.elementary import expm1
 from jaxobj._special.stirling import factorial_remainder, factorial_slope
-from jaxobj.distributions.base import Distribution, on_support
-from jaxobj.distributions.counts import as_counts, count_residual
-from jaxobj.distributions.registry import register_kl
+from jaxobj.distributions.base import Distribution, on_support, statistic
+from jaxobj.distributions.counts import as_counts, count_entropy, count_residual
+from jaxobj.distributions.registry import register_entropy, register_kl
 
 
 class Poisson(Distribution):
@@ -35,11 +36,22 @@ class Poisson(Distribution):
     discrete = True
 
     def __init__(self, *, rate: ArrayLike | None = None, log_rate: ArrayLike | None = None) -> None:
-        self.rate, self.log_rate = value_or_log("Poisson", "rate", rate, log_rate, NON_NEGATIVE)
+        value, log = value_or_log("Poisson", "rate", rate, log_rate, NON_NEGATIVE)
+        self._store(rate=value, log_rate=log)
+
+    @property
+    def rate(self) -> Array:
+        """The mean count."""
+        return self._read("rate", lambda q: q._rate.value)
+
+    @property
+    def log_rate(self) -> Array:
+        """The logarithm of the rate."""
+        return self._read("log_rate", lambda q: q._rate.log)
 
     @property
     def _rate(self) -> Magnitude:
-        return given_magnitude(self.rate, self.log_rate, NON_NEGATIVE)
+        return given_magnitude(self._given("rate"), self._given("log_rate"), NON_NEGATIVE)
 
     def log_density(self, x: Array) -> Array:
         rate = self._rate
@@ -50,9 +62,36 @@ class Poisson(Distribution):
             -deviance(k, rate.value, u) - factorial_remainder(k),
             _score(rate, k, residual),
             (k, jnp.where(k == 0, jnp.where(rate.value == 0, 0, rate.log), u) - factorial_slope(k)),
-            where=inside & ~((rate.log == -jnp.inf) & (k > 0)),
+            where=inside & (rate.value != jnp.inf) & ~((rate.log == -jnp.inf) & (k > 0)),
         )
         return on_support(log_prob, inside, jnp.isnan(x))
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        return draws.poisson(key, self._rate.value, shape)
+
+    @property
+    @statistic
+    def mean(self) -> Array:
+        """The mean."""
+        return self._rate.value
+
+    @property
+    @statistic
+    def variance(self) -> Array:
+        """The variance."""
+        return self._rate.value
+
+    @property
+    @statistic
+    def mode(self) -> Array:
+        """The likeliest count; the larger at a tie."""
+        return jnp.floor(self._rate.value)
+
+
+@register_entropy(Poisson)
+def _entropy(p: Poisson) -> Array:
+    rate = p._rate.value
+    return count_entropy(p.aligned(rank=rate.ndim + 1).log_density, rate, rate, 0.0)
 
 
 @register_kl(Poisson, Poisson)

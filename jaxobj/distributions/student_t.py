@@ -1,14 +1,17 @@
 """Student's t distribution."""
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._core.checks import POSITIVE
 from jaxobj._core.derivatives import constant, derivative, divide, reciprocal, with_slopes
-from jaxobj._core.types import ArrayLike
+from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._special import draws
 from jaxobj._special.deviance import exp_excess
+from jaxobj._special.elementary import exp
 from jaxobj._special.stirling import HALF_LOG_2PI, stirling_error
-from jaxobj.distributions.base import on_support
+from jaxobj.distributions.base import on_support, statistic, unless_invalid
 from jaxobj.distributions.location_scale import LocationScale
 from jaxobj.distributions.registry import register_entropy
 
@@ -62,6 +65,31 @@ class StudentT(LocationScale):
             (df, slope_in_df - 0.5 * exp_excess(-surprise)),
         )
         return on_support(log_prob, inside, missing)
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        (first, second), half = jax.random.split(key), POSITIVE.or_nan(self.df) / 2
+        stretch = exp(0.5 * (jnp.log(half) - draws.log_gamma(first, half, shape)))
+        return self.loc + self._scale.value * stretch * jax.random.normal(second, shape, half.dtype)
+
+    @property
+    @statistic
+    def mean(self) -> Array:
+        """The mean, which needs more than 1 degree of freedom."""
+        return jnp.where(self.df > 1, self.mode, jnp.nan)
+
+    @property
+    @statistic
+    def variance(self) -> Array:
+        """The variance. It is infinite from 1 to 2 degrees of freedom."""
+        df = self.df
+        finite = self._scale.value**2 * df / jnp.where(df > 2, df - 2, 1)
+        return unless_invalid(jnp.where(df > 2, finite, jnp.inf), self.mean)
+
+    @property
+    @statistic
+    def mode(self) -> Array:
+        """The point of highest density."""
+        return unless_invalid(self.loc, self._scale.log, POSITIVE.or_nan(self.df))
 
 
 @register_entropy(StudentT)

@@ -1,16 +1,19 @@
 """The mean negative log-likelihood, and the mean squared error."""
 
-from typing import Any
+from typing import Any, cast
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._core.arrays import as_array, as_float, is_float, promote
-from jaxobj._core.reduction import weighted_mean
+from jaxobj._core.arrays import as_array, as_exact, as_float, promote
+from jaxobj._core.checks import require_one_index
+from jaxobj._core.reduction import as_weights, weighted_mean
 from jaxobj._core.types import ArrayLike
-from jaxobj.distributions.base import Distribution
+from jaxobj._special.exact import lost_to_rounding, rounded_here
 from jaxobj.distributions.classes import class_numbers
 from jaxobj.distributions.linear_categorical import LinearCategorical
+from jaxobj.distributions.padding import is_built_in, replace_padding
 from jaxobj.information import self_information
 
 
@@ -28,8 +31,10 @@ def nll(
         >>> print(f"{nll(q, labels, sample_weight=labels >= 0):.4f}")
         0.1269
     """
+    require_one_index({"x": x, "sample_weight": sample_weight})
     if sample_weight is not None:
-        x = _replace_padding(q, as_array(x, "x"), as_array(sample_weight, "sample_weight"))
+        convert = as_exact if getattr(q, "discrete", False) is True else as_array
+        x = _replace_padding(q, convert(x, "x"), as_array(sample_weight, "sample_weight"))
     return weighted_mean(self_information(q, x), sample_weight=sample_weight, count=count)
 
 
@@ -49,6 +54,8 @@ def mse(
         >>> print(mse([[1.0, 2.0], [0.0, 0.0]], [[0.0, 0.0], [0.0, 1.0]]))
         3.0
     """
+    given = {"prediction": prediction, "target": target}
+    require_one_index({**given, "sample_weight": sample_weight})
     prediction, target = promote((as_float(prediction, "prediction"), as_float(target, "target")))
     if prediction.shape != target.shape:
         raise ValueError(
@@ -56,7 +63,11 @@ def mse(
             "them equal: drop a stray axis of size 1 with x[..., 0], or add one with x[..., None]."
         )
     known = jnp.isfinite(target)
-    error = jnp.where(known, prediction - target, 0)
+    error = prediction - target
+    for sign, (name, x) in zip((1, -1), given.items(), strict=True):
+        if (lost := lost_to_rounding(x, error, name)) is not None:
+            error = rounded_here(error) + sign * lost
+    error = jnp.where(known, error, 0)
     squares = jnp.where(known, error * error, lax.stop_gradient(jnp.abs(target)))
     rows = squares.sum(tuple(range(1, squares.ndim)))
     return weighted_mean(rows, sample_weight=sample_weight, count=count)
@@ -64,15 +75,10 @@ def mse(
 
 def _replace_padding(q: Any, x: Array, weights: Array) -> Array:
     """Swaps the observations of zero weight for ones that suit `q` better."""
-    if weights.shape != x.shape or x.dtype == bool or not x.size:
-        return x
-    kept = weights != 0
-    if isinstance(q, LinearCategorical):
+    if not is_built_in(q):
+        shape = jax.eval_shape(lambda x: self_information(q, x), x).shape
+        return replace_padding(q, x, jnp.not_equal(cast(Array, as_weights(weights, shape)), 0))
+    if isinstance(q, LinearCategorical) and weights.shape == x.shape and x.dtype.kind in "iu":
         # An impossible label tells the head early that a token has no gradient.
-        return jnp.where(kept, class_numbers(x, q.num_classes), -1) if not is_float(x) else x
-    if isinstance(q, Distribution):
-        return x
-    # Another library's gradient may be NaN at padding, but is not at a real observation.
-    lowest = -jnp.inf if jnp.issubdtype(x.dtype, jnp.floating) else jnp.iinfo(x.dtype).min
-    real = jnp.where(kept.any(), jnp.where(kept, x, lowest).max(), 1)
-    return jnp.where(kept, x, lax.stop_gradient(real))
+        return jnp.where(weights != 0, class_numbers(x, q.num_classes), -1)
+    return x

@@ -227,7 +227,7 @@ def test_cross_entropy_is_entropy_plus_kl(family):
 @families(lambda family: family.closed_forms != ALL)
 def test_a_quantity_with_no_closed_form_names_the_way_out(family):
     for name in set(ALL) - set(family.closed_forms):
-        with pytest.raises(TypeError, match=r"no closed form.*Empirical\(draws_from_p\)"):
+        with pytest.raises(TypeError, match=r"no closed form.*Empirical\(p.sample"):
             measures(family._replace(closed_forms=(name,)), *arguments(family))
 
 

@@ -1,0 +1,56 @@
+"""How far log Γ lies above its tangent: the part of a KL that two concentrations make.
+
+Below, g(x) = log Γ(x) − x·log x + x, which is convex, and a gap is f(b) − f(a) − (b − a)·f′(a).
+"""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from jaxobj._core.derivatives import divide, reciprocal
+from jaxobj._special.deviance import deviance, exp_excess, log_ratio, magnitude
+from jaxobj._special.stirling import stirling_error
+
+
+def shape_divergence(a: Array, b: Array, step: Array) -> Array:
+    """The gap of g: the KL between gammas of one mean and the concentrations `a` and `b`.
+
+    `step` is b − a, as precisely as it is known.
+    """
+    leading = 0.5 * exp_excess(log_ratio(magnitude(b), magnitude(a), step), divide(b, a))
+    return leading + _stirling_gap(a, b, step, 0)
+
+
+def slope_gap(a: Array, b: Array, step: Array) -> Array:
+    """The gap of g′."""
+    return _stirling_gap(a, b, step, 1) - 0.5 * (step / a) ** 2 / b
+
+
+def curvature(x: Array) -> Array:
+    """g″(x), which is ψ′(x) − 1/x."""
+    return stirling_error(x, 2) + 0.5 * reciprocal(x) ** 2
+
+
+def log_gamma_gap(x: Array, step: Array) -> Array:
+    """log Γ(x) + γ·(x − 1), the gap of log Γ from 1, given the `step` x − 1."""
+    one = jnp.ones_like(x)
+    u = log_ratio(magnitude(one), magnitude(x), -step)
+    return deviance(x, one, u) + shape_divergence(one, x, step)
+
+
+def gauss_rule(count: int, like: Array) -> tuple[np.ndarray, np.ndarray]:
+    """Nodes and weights on [0, 1], on an axis after those of `like`; twice as many in float64."""
+    nodes, weights = np.polynomial.legendre.leggauss(count * like.dtype.itemsize // 4)
+    rule = np.array([(1 + nodes) / 2, weights / 2], like.dtype)
+    nodes, weights = rule.reshape(2, *(1,) * like.ndim, -1)
+    return nodes, weights
+
+
+def _stirling_gap(a: Array, b: Array, step: Array, order: int) -> Array:
+    direct = stirling_error(b, order) - stirling_error(a, order)
+    direct -= step * stirling_error(a, order + 1)
+    # Within a factor of 2 that cancels, so integrate the second derivative instead.
+    near = (b < 2 * a) & (a < 2 * b)
+    (t, weights), step = gauss_rule(6, a), jnp.where(near, step, 0)
+    second = stirling_error(a[..., None] + t * step[..., None], order + 2)
+    return jnp.where(near, step * step * (weights * (1 - t) * second).sum(-1), direct)

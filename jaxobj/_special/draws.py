@@ -1,0 +1,71 @@
+"""Draws from `jax.random`, kept to the ranges where its float32 samplers are right.
+
+Their rejection tests subtract numbers as large as the mean. Past `_LARGE`, a normal draw with
+its skew corrected is within 2e-6 of the distribution function, and takes their place.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._core.derivatives import constant
+from jaxobj._core.types import Shape
+from jaxobj._special.elementary import exp
+
+_LARGE = {"float32": 1e4, "float64": 1e8}
+
+
+def log_gamma(key: Array, concentration: Array, shape: Shape) -> Array:
+    """The logarithms of gamma draws of rate 1, which survive where the draws underflow."""
+    return _gamma(key, concentration, shape)[1]
+
+
+def gamma(key: Array, concentration: Array, shape: Shape) -> Array:
+    """Gamma draws of rate 1, differentiable in the concentration."""
+    return _gamma(key, concentration, shape)[0]
+
+
+def poisson(key: Array, rate: Array, shape: Shape) -> Array:
+    """Poisson counts, as floats."""
+    (first, second), rate = jax.random.split(key), constant(rate)
+    small = rate < _LARGE["float32"]  # jax.random.poisson computes in float32 whatever it is given.
+    exact = jax.random.poisson(first, jnp.where(small, rate, 0), shape).astype(rate.dtype)
+    return jnp.where(small, exact, _skewed_count(second, rate, rate, 1, shape))
+
+
+def binomial(key: Array, trials: Array, chance: Array, shape: Shape) -> Array:
+    """Binomial counts, as floats, for a chance of at most ½."""
+    (first, second, third), (n, p) = jax.random.split(key, 3), constant((trials, chance))
+    mean = n * p
+    small = mean < _LARGE[mean.dtype.name]
+    # A count is how many of n uniforms lie below p. Only the `few` lowest can, but for a chance of
+    # 1e-20, and they are uniform below the next one, whose place is a beta draw.
+    few = jnp.minimum(n, jnp.ceil(mean + 10 * jnp.sqrt(mean) + 30))
+    below, above = gamma(first, jnp.stack([few + 1, jnp.maximum(n - few, 1)]), (2, *shape))
+    scaled = jnp.minimum(p * jnp.where(few < n, 1 + above / below, 1), 1)
+    few, scaled = jnp.where(small, few, 0), jnp.where(small, scaled, 0)
+    exact = jax.random.binomial(second, few, scaled, shape, p.dtype)
+    return jnp.where(small, exact, _skewed_count(third, mean, mean * (1 - p), 1 - 2 * p, shape))
+
+
+def positive(x: Array) -> Array:
+    """Lifts a draw that has underflowed to the least positive number, inside its support."""
+    return jnp.maximum(x, jnp.finfo(x.dtype).tiny)
+
+
+def _gamma(key: Array, a: Array, shape: Shape) -> tuple[Array, Array]:
+    (first, second), small = jax.random.split(key), a < _LARGE[a.dtype.name]
+    logs = jax.random.loggamma(first, jnp.where(small, a, 1), shape, a.dtype)
+    # Wilson and Hilferty: the cube root of a gamma draw is nearly normal.
+    large = jnp.where(small, 1e4, a)
+    step = (jax.random.normal(second, shape, a.dtype) - 1 / (3 * large**0.5)) / (3 * large**0.5)
+    draws = large + large * step * (3 + step * (3 + step))
+    return jnp.where(small, exp(logs), draws), jnp.where(small, logs, jnp.log(draws))
+
+
+def _skewed_count(
+    key: Array, mean: Array, variance: Array, skew: Array | int, shape: Shape
+) -> Array:
+    """Cornish and Fisher's expansion, for a third cumulant of skew·variance."""
+    z = jax.random.normal(key, shape, mean.dtype)
+    return jnp.round(mean + (jnp.sqrt(variance) * z + skew * (z * z - 1) / 6))

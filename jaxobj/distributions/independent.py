@@ -1,0 +1,98 @@
+"""Independent coordinates as one event."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from jax import Array
+
+from jaxobj._core.checks import whole_number
+from jaxobj._core.types import Shape
+from jaxobj.distributions.base import (
+    Distribution,
+    as_distribution,
+    flat_unless_finite,
+    independent_draws,
+)
+from jaxobj.distributions.registry import CROSS_ENTROPY, ENTROPY, KL, Registry
+
+
+class Independent(Distribution):
+    """`q`, with its last batch axes as the event, so that log-probabilities add up over them.
+
+    So do entropies, cross-entropies and KLs.
+
+    Args:
+        q: The distribution of the coordinates.
+        ndims: How many batch axes become the event.
+
+    Examples:
+        >>> from jaxobj import Normal
+        >>> image = Independent(Normal([[0.0, 0.0], [0.0, 0.0]], 1.0), ndims=2)
+        >>> print(f"{image.log_prob([[0.0, 1.0], [1.0, 0.0]]):.4f}")
+        -4.6758
+    """
+
+    static_fields = ("ndims",)
+
+    def __init__(self, q: Distribution, ndims: int = 1) -> None:
+        self.q: Any = as_distribution(q, "q")
+        self.ndims = whole_number(ndims, "ndims", 0)
+        if self.ndims > len(q.batch_shape):
+            raise ValueError(
+                f"ndims is {ndims}, but q's batch has shape {q.batch_shape}. Give one of its "
+                "parameters the event's shape, as in Normal(jnp.zeros(d), 1.0)."
+            )
+
+    @property
+    def event_ndims(self) -> Mapping[str, int]:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return {"q": self.ndims}
+
+    @property
+    def event_shape(self) -> Shape:
+        batch = self.q.batch_shape
+        return batch[len(batch) - self.ndims :] + self.q.event_shape
+
+    @property
+    def discrete(self) -> bool | None:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.q.discrete
+
+    @property
+    def kink(self) -> tuple[Array, Array] | None:
+        """The L1 term of the coordinates, if they have one."""
+        return getattr(self.q, "kink", None)
+
+    def log_density(self, x: Array) -> Array:
+        return flat_unless_finite(self._total(self.q.log_density(x)))
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        return independent_draws(self.q, key, shape + self.event_shape[: self.ndims])
+
+    @property
+    def mean(self) -> Array:
+        """The mean of each coordinate."""
+        return self.q.mean
+
+    @property
+    def variance(self) -> Array:
+        """The variance of each coordinate."""
+        return self.q.variance
+
+    @property
+    def mode(self) -> Array:
+        """The likeliest event."""
+        return self.q.mode
+
+    def _total(self, values: Array) -> Array:
+        return values.sum(tuple(range(-self.ndims, 0)))
+
+
+def _add_up(quantity: Registry, *operands: Independent) -> Array | None:
+    if any(x.ndims != operands[0].ndims for x in operands):
+        return None
+    each = quantity(*(x.q for x in operands))
+    return None if each is None else operands[0]._total(each)
+
+
+ENTROPY.register(Independent)(lambda p: _add_up(ENTROPY, p))
+CROSS_ENTROPY.register(Independent, Independent)(lambda p, q: _add_up(CROSS_ENTROPY, p, q))
+KL.register(Independent, Independent)(lambda p, q: _add_up(KL, p, q))
