@@ -5,30 +5,15 @@ import jax.numpy as jnp
 import pytest
 
 import jaxobj
-from jaxobj import Categorical, LinearCategorical, OneHot, cross_entropy, entropy, kl_divergence
+from jaxobj import Categorical, OneHot, cross_entropy
+from tests.families import FAMILIES, row_losses
 
 ROWS = 300
-
-# Each is built from an array of shape (ROWS, 3), with the measures that it has in closed form.
-FAMILIES = {
-    "Bernoulli": (lambda z: jaxobj.Bernoulli(logits=z[:, 0]), "entropy kl"),
-    "Binomial": (lambda z: jaxobj.Binomial(5, logits=z[:, 0]), "kl"),
-    "Categorical": (lambda z: Categorical(logits=z), "entropy kl"),
-    "Empirical": (lambda z: jaxobj.Empirical(jnp.arange(4), sample_weight=z[:4, 0]), "entropy"),
-    "Gamma": (lambda z: jaxobj.Gamma(z[:, 0], z[:, 1]), "entropy kl"),
-    "Laplace": (lambda z: jaxobj.Laplace(z[:, 0], z[:, 1]), "entropy kl"),
-    "LinearCategorical": (lambda z: LinearCategorical(z, jnp.tile(z.T, (1, 30))), "entropy kl"),
-    "MultivariateNormal": (lambda z: jaxobj.MultivariateNormal(z, covariance=z[:3]), "entropy kl"),
-    "NegativeBinomial": (lambda z: jaxobj.NegativeBinomial(mean=z[:, 0], concentration=2), ""),
-    "Normal": (lambda z: jaxobj.Normal(z[:, 0], z[:, 1]), "entropy kl"),
-    "OneHot": (lambda z: OneHot(jnp.zeros(ROWS, int), 3, smoothing=z[:, 0]), "entropy"),
-    "Poisson": (lambda z: jaxobj.Poisson(log_rate=z[:, 0]), "kl"),
-    "StudentT": (lambda z: jaxobj.StudentT(*z.T), "entropy"),
-}
+SYMBOLIC = jax.export.symbolic_shape("rows")
 
 
-def assert_lowers(function):
-    z = jax.ShapeDtypeStruct((ROWS, 3), jnp.float32)
+def assert_lowers(function, shape=(ROWS, 3)):
+    z = jax.ShapeDtypeStruct(shape, jnp.float32)
     lower = jax.export.export(jax.jit(jax.value_and_grad(function)), platforms=("cuda", "tpu"))
     exported = lower(z)
     assert exported.platforms == ("cuda", "tpu")
@@ -36,25 +21,18 @@ def assert_lowers(function):
 
 
 def test_the_table_holds_every_family():
-    public = {name: getattr(jaxobj, name) for name in jaxobj.__all__}
-    families = {name for name, x in public.items() if hasattr(x, "log_prob")}
-    assert families - {"Distribution"} == FAMILIES.keys()
+    public = [getattr(jaxobj, name) for name in jaxobj.__all__]
+    listed = {type(family.shifted(jnp.zeros(2))) for family in FAMILIES.values()}
+    assert {x for x in public if hasattr(x, "log_prob")} - {jaxobj.Distribution} == listed
 
 
-@pytest.mark.parametrize(("make", "measures"), FAMILIES.values(), ids=FAMILIES)
-def test_a_family_lowers(make, measures):
-    def total(z):
-        p, q = make(z), make(2 * z)
-        values = [jaxobj.nll(q, jnp.ones((ROWS, *q.event_shape), int))]
-        values += [entropy(p)] if "entropy" in measures else []
-        values += [kl_divergence(p, q)] if "kl" in measures else []
-        values += [cross_entropy(p, q)] if measures == "entropy kl" else []
-        return sum(x.sum() for x in values)
-
-    assert_lowers(total)
+@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+def test_a_family_lowers_with_a_symbolic_batch_size(family):
+    assert_lowers(lambda z: sum(row_losses(family, z)), SYMBOLIC)
 
 
-def test_the_objectives_and_priors_lower():
+@pytest.mark.parametrize("rows", [ROWS, *SYMBOLIC], ids=str)
+def test_the_objectives_and_priors_lower(rows):
     loglik = jaxobj.log_likelihood(lambda z: Categorical(probs=z))
     priors = [
         jaxobj.gaussian_prior(scale=1.0),
@@ -73,4 +51,4 @@ def test_the_objectives_and_priors_lower():
         jaxobj.regularized_objective(loss, jaxobj.l1_penalty(), 0.1),
         jaxobj.regularized_objective(loss, jaxobj.l2_penalty(), 0.1),
     ]
-    assert_lowers(lambda z: sum(objective(z, jnp.ones(ROWS, int)) for objective in objectives))
+    assert_lowers(lambda z: sum(f(z, jnp.ones(rows, int)) for f in objectives), (rows, 3))

@@ -48,7 +48,7 @@ def count_entropy(
     stride = jnp.maximum(jnp.floor(jnp.sqrt(jnp.where(narrow, variance, 0)) / fineness), 1)
     first = jnp.maximum(jnp.floor(jnp.where(narrow, mean, 0)) - below * stride, 0)
     steps = jnp.arange(nodes, dtype=mean.dtype).reshape(-1, *(1,) * mean.ndim)
-    logs = log_mass(constant(first + stride * steps))
+    logs = log_mass(constant(first[None] + stride[None] * steps))
     logs = jnp.where(logs == -jnp.inf, 0, logs)
     summed = constant(stride) * (exp(logs) * -logs).sum(0)
 

@@ -10,7 +10,7 @@ from jaxobj._core.derivatives import constant, divide, reciprocal, with_slopes
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.elementary import exp
 from jaxobj._special.series import exp_minus_one, log1p_of_fraction
-from jaxobj.distributions.base import Distribution, as_distribution, independent_draws, statistic
+from jaxobj.distributions.base import Distribution, as_distribution, independent_draws, statistic, unless_invalid
 from jaxobj.distributions.bernoulli import Bernoulli, Trials
 from jaxobj.distributions.mixture import LARGEST_EXPONENT
 
@@ -97,4 +97,5 @@ class ZeroInflated(Trials):
     def mode(self) -> Array:
         """The likeliest count."""
         peak = self.q.mode
-        return jnp.where(self.log_density(0 * peak) >= self.log_density(peak), 0, peak)
+        lead = self.log_density(0 * peak) - self.log_density(peak)
+        return unless_invalid(jnp.where(lead >= 0, 0, peak), lead)

@@ -6,6 +6,7 @@ import pytest
 
 from benchmarks.accuracy.cases import CASES
 from benchmarks.accuracy.measure import TOLERANCES, errors, truth
+from tests.families import families, log_density
 
 COUNT = 40
 
@@ -21,3 +22,17 @@ def test_values_and_gradients_keep_their_digits(case, dtype):
         for name, error, bound in zip(found._fields, found, TOLERANCES[dtype], strict=True):
             worst = [x[np.argmax(error)].tolist() for x in true.inputs]
             assert error.max() <= bound, f"the {name} at {worst}, {compiled=}"
+
+
+@families()
+def test_every_row_of_the_table_meets_the_rule_near_its_own_parameters(family):
+    """A family's first check, before it has cases in the sweep: SciPy in float64 is the oracle."""
+    factors = np.exp(np.random.default_rng(0).uniform(-0.3, 0.3, (len(family.p), 3)))
+    *columns, x = family.batch()
+    for name, column, factor in zip(family.p, columns, factors, strict=True):
+        column.T[...] *= 1 if name in family.fixed else np.float32(factor)
+    rows = zip(*(column.astype(float) for column in (*columns, x)), strict=True)
+    true = np.array([log_density(family.scipy(*row), y) for *row, y in rows])
+    q = family(*columns)
+    scale = np.abs(true) if q.discrete else np.maximum(np.abs(true), 1)
+    assert (np.abs(q.log_prob(x) - true) <= TOLERANCES["float32"][0] * scale).all()

@@ -171,4 +171,4 @@ def test_samples_and_weights_need_matching_first_axes():
         with pytest.raises(ValueError, match="one or more on the first axis"):
             Empirical(samples)
     with pytest.raises(ValueError, match="one weight for each observation"):
-        Empirical([1, 2], sample_weight=[1.0])
+        Empirical([1, 2], sample_weight=[1.0, 2.0, 3.0])

@@ -1,176 +1,29 @@
-"""What every family must do, in every parameterisation. A new family is one row of `FAMILIES`."""
+"""What every family must do, in every parameterisation."""
 
 import functools
 import pickle
-from collections.abc import Callable
 from math import inf, nan
-from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import special, stats
+from scipy import stats
 
 from jaxobj import (
     Bernoulli,
     Binomial,
     Categorical,
     Gamma,
-    Laplace,
-    MultivariateNormal,
-    NegativeBinomial,
     Normal,
     Poisson,
-    StudentT,
     cross_entropy,
     entropy,
     kl_divergence,
     weighted_mean,
 )
-
-quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-ALL = ("entropy", "cross_entropy", "kl")
-
-
-class Family(NamedTuple):
-    kind: type
-    p: dict[str, Any]
-    """The arguments of one distribution; `q` holds another's values, in the same order."""
-    q: tuple[Any, ...]
-    scipy: Callable[..., Any]
-    x: list[Any]
-    """Three observations; the first is inside the support, the others may be at its ends."""
-    outside: Any
-    invalid: dict[str, Any]
-    closed_forms: tuple[str, ...] = ()
-    fisher: Callable[..., Any] | None = None
-    """The Fisher matrix in the flattened arguments that are not `fixed`."""
-    fixed: tuple[str, ...] = ()
-    """Arguments that a KL needs to be equal, and "x" if the observation has no derivative."""
-
-    def __call__(self, *values):
-        return self.kind(**dict(zip(self.p, values, strict=True)))
-
-    def batch(self, dtype=np.float32):
-        """The arguments of the distributions p, q, p, and three observations."""
-        columns = [[a, b, a] for a, b in zip(self.p.values(), self.q, strict=True)]
-        return [np.array(column, dtype) for column in (*columns, self.x)]
-
-
-def classes(weights):
-    return stats.rv_discrete(values=(range(len(weights)), np.divide(weights, np.sum(weights))))
-
-
-def softmax_fisher(logits):
-    p = special.softmax(logits)
-    return np.diag(p) - np.outer(p, p)
-
-
-def gaussian_fisher(covariance, changes):
-    """In the mean, and in parameters that move the covariance by `changes`."""
-    precision, fisher = np.linalg.inv(covariance), np.zeros((6, 6))
-    fisher[:2, :2] = precision
-    fisher[2:, 2:] = np.einsum("aij,bji->ab", precision @ changes, precision @ changes) / 2
-    return fisher
-
-
-def negative_binomial(mean, r):
-    return stats.nbinom(r, r / (r + mean))
-
-
-UNITS = np.eye(4).reshape(4, 2, 2)
-REALS, COUNTS, VECTORS = [2.0, -1.0, 0.0], [3, 0, 7], [[1.0, 2.0], [0.0, -1.0], [3.0, 0.0]]
-# fmt: off
-FAMILIES = {
-    "Categorical(logits)": Family(
-        Categorical, {"logits": [1.0, -0.5, 0.0, 2.0]}, ([0.0, 0.5, 1.0, -1.0],),
-        lambda z: classes(np.exp(z)), [1, 0, 3], -100, {"logits": [0.0, nan, 0.0, 0.0]},
-        ALL, softmax_fisher, ("x",)),
-    "Categorical(probs)": Family(
-        Categorical, {"probs": [1.0, 2.0, 0.5, 4.0]}, ([0.25, 0.125, 0.5, 0.125],),
-        classes, [1, 0, 3], 4, {"probs": [1.0, -0.5, 1.0, 1.0]},
-        ALL, lambda w: np.diag(1 / w) / w.sum() - 1 / w.sum() ** 2, ("x",)),
-    "Bernoulli(logits)": Family(
-        Bernoulli, {"logits": 1.5}, (-0.5,), lambda z: stats.bernoulli(special.expit(z)),
-        [1, 0, 1], 2, {"logits": nan}, ALL, lambda z: special.expit(z) * special.expit(-z)),
-    "Bernoulli(probs)": Family(
-        Bernoulli, {"probs": 0.25}, (0.625,), stats.bernoulli,
-        [1, 0, 1], -1, {"probs": 1.5}, ALL, lambda p: 1 / (p * (1 - p))),
-    "Normal(scale)": Family(
-        Normal, {"loc": 0.5, "scale": 2.0}, (-1.0, 1.5), stats.norm,
-        REALS, inf, {"scale": -1.0}, ALL, lambda m, s: np.diag([1, 2]) / s**2),
-    "Normal(log_scale)": Family(
-        Normal, {"loc": 0.5, "log_scale": 0.5}, (-1.0, -1.0),
-        lambda m, t: stats.norm(m, np.exp(t)),
-        REALS, -inf, {"log_scale": nan}, ALL, lambda m, t: np.diag([np.exp(-2 * t), 2])),
-    "Laplace(scale)": Family(
-        Laplace, {"loc": 0.5, "scale": 2.0}, (-0.5, 1.5), stats.laplace,
-        REALS, inf, {"scale": 0.0}, ALL, lambda m, s: np.eye(2) / s**2),
-    "Laplace(log_scale)": Family(
-        Laplace, {"loc": 0.5, "log_scale": 0.5}, (-3.0, -1.0),
-        lambda m, t: stats.laplace(m, np.exp(t)),
-        REALS, -inf, {"log_scale": nan}, ALL, lambda m, t: np.diag([np.exp(-2 * t), 1])),
-    "StudentT(scale)": Family(
-        StudentT, {"df": 3.0, "loc": 0.5, "scale": 2.0}, (1.5, -1.0, 0.5), stats.t,
-        REALS, inf, {"df": -1.0, "scale": -1.0}, ("entropy",)),
-    "StudentT(log_scale)": Family(
-        StudentT, {"df": 1.0, "loc": 0.5, "log_scale": 0.5}, (40.0, -1.0, -1.0),
-        lambda df, m, t: stats.t(df, m, np.exp(t)), REALS, -inf, {"df": 0.0}, ("entropy",)),
-    "Gamma": Family(
-        Gamma, {"concentration": 2.5, "rate": 2.0}, (1.5, 0.5),
-        lambda a, r: stats.gamma(a, scale=1 / r),
-        [2.0, 1.0, 5.0], -1.0, {"concentration": 0.0, "rate": -1.0},
-        ALL, lambda a, r: [[special.polygamma(1, a), -1 / r], [-1 / r, a / r**2]]),
-    "Poisson(rate)": Family(
-        Poisson, {"rate": 2.5}, (4.0,), stats.poisson,
-        COUNTS, -1, {"rate": -1.0}, ("kl",), lambda r: 1 / r),
-    "Poisson(log_rate)": Family(
-        Poisson, {"log_rate": 1.5}, (-0.5,), lambda t: stats.poisson(np.exp(t)),
-        COUNTS, inf, {"log_rate": nan}, ("kl",), np.exp),
-    "Binomial(logits)": Family(
-        Binomial, {"trials": 7.0, "logits": 0.5}, (7.0, -1.0),
-        lambda n, z: stats.binom(n, special.expit(z)), COUNTS, 8, {"logits": nan},
-        ("kl",), lambda n, z: n * special.expit(z) * special.expit(-z), ("trials",)),
-    "Binomial(probs)": Family(
-        Binomial, {"trials": 7.0, "probs": 0.25}, (7.0, 0.625), stats.binom,
-        COUNTS, -1, {"probs": -0.5}, ("kl",), lambda n, p: n / (p * (1 - p)), ("trials",)),
-    "NegativeBinomial(mean)": Family(
-        NegativeBinomial, {"mean": 2.5, "concentration": 1.5}, (4.0, 20.0), negative_binomial,
-        COUNTS, -1, {"mean": -1.0, "concentration": 0.0}),
-    "NegativeBinomial(log_mean)": Family(
-        NegativeBinomial, {"log_mean": 1.5, "concentration": 0.5}, (-0.5, 3.0),
-        lambda t, r: negative_binomial(np.exp(t), r), COUNTS, inf, {"concentration": -1.0}),
-    "MultivariateNormal(covariance)": Family(
-        MultivariateNormal, {"loc": [0.5, -1.0], "covariance": [[2.0, 0.5], [0.5, 1.0]]},
-        ([0.0, 0.5], [[1.0, -0.25], [-0.25, 3.0]]), stats.multivariate_normal,
-        VECTORS, [0.0, inf], {"covariance": [[1.0, 2.0], [2.0, 1.0]]},
-        ALL, lambda m, c: gaussian_fisher(c, (UNITS + UNITS.mT) / 2)),
-    "MultivariateNormal(scale_tril)": Family(
-        MultivariateNormal, {"loc": [0.5, -1.0], "scale_tril": [[2.0, 0.0], [0.5, 1.0]]},
-        ([0.0, 0.5], [[1.5, 0.0], [-0.25, 1.5]]),
-        lambda m, f: stats.multivariate_normal(m, f @ f.T),
-        VECTORS, [-inf, 0.0], {"scale_tril": [[1.0, 0.0], [0.5, -1.0]]},
-        ALL, lambda m, f: gaussian_fisher(f @ f.T, np.tril(UNITS) @ f.T + f @ np.tril(UNITS).mT)),
-}
-# fmt: on
-
-
-def families(condition=lambda family: True):
-    chosen = {name: family for name, family in FAMILIES.items() if condition(family)}
-    return pytest.mark.parametrize("family", chosen.values(), ids=chosen)
-
-
-def measures(family, p, q, x):
-    """Every quantity that the family has a closed form for."""
-    every = {
-        "log_prob": lambda: p.log_prob(x),
-        "entropy": lambda: entropy(p),
-        "cross_entropy": lambda: cross_entropy(p, q),
-        "kl": lambda: kl_divergence(p, q),
-    }
-    return {name: every[name]() for name in ("log_prob", *family.closed_forms)}
+from tests.families import ALL, families, log_density, measures, quick_jit
 
 
 def arguments(family, dtype=np.float32):
@@ -179,18 +32,18 @@ def arguments(family, dtype=np.float32):
     return family(*p), family(*(column[[1, 0, 1]] for column in p)), x
 
 
-def log_density(frozen, x):
-    return frozen.logpmf(x) if hasattr(frozen, "logpmf") else frozen.logpdf(x)
-
-
 def expectation(p, function):
     """E_p[function], by summation or quadrature."""
     if hasattr(p, "pmf"):
         k = np.arange(min(p.support()[1], 100) + 1)
         return p.pmf(k) @ function(k)
-    if hasattr(p, "cov"):  # These points integrate every quadratic exactly.
+    if hasattr(p, "cov_object"):  # These points integrate every quadratic exactly.
         steps = np.linalg.cholesky(p.cov).T * np.sqrt(p.dim)
         return function(p.mean + np.concatenate([steps, -steps])).mean()
+    if hasattr(p, "alpha"):  # A Dirichlet of two shares.
+        return stats.beta(*p.alpha).expect(lambda x: function([x, 1 - x]))
+    if p.support() == (0, 1):
+        return p.expect(function)
     nodes, weights = np.polynomial.legendre.leggauss(8)
     middles = np.arange(-60, 60, 1 / 16)[:, None] + 1 / 32  # Laplace's kinks fall between panels.
     x = middles + nodes / 32
@@ -202,7 +55,9 @@ def expectation(p, function):
 def test_values_match_scipy_eagerly_and_under_jit_and_vmap(family):
     *columns, x = family.batch(np.float64)
     ps = [family.scipy(*row) for row in zip(*columns, strict=True)]
-    true = {"log_prob": list(map(log_density, ps, x)), "entropy": [p.entropy() for p in ps]}
+    true = {"log_prob": list(map(log_density, ps, x))}
+    if "entropy" in family.closed_forms:
+        true["entropy"] = [p.entropy() for p in ps]
     if "kl" in family.closed_forms:
         pairs = zip(ps, (ps[1], ps[0], ps[1]), strict=True)
         true["cross_entropy"] = [
@@ -246,6 +101,8 @@ def flatten(values):
 @pytest.mark.slow
 def test_two_derivatives_in_both_modes_match_differences_and_the_fisher_matrix(family, x64):
     size, names = len(family.p), list(family.p)
+    if "trials" in family.fixed:  # Differences would make them fractional.
+        family = family._replace(closed_forms=("kl",))
     x = 0.75 if family.kind is Bernoulli else family.x[0]
     apart, unflatten = flatten([*family.p.values(), *family.q, x])
     equal, _ = flatten([*family.p.values(), *family.p.values(), x])
@@ -349,7 +206,7 @@ def test_half_precision_gives_float32_values_and_gradients_of_its_own_dtype(fami
     assert all(got.dtype == np.float32 for got in traced(family, p, q, x))
     p, _, x = arguments(family, jnp.bfloat16)
     gradient = jax.eval_shape(jax.grad(lambda p, x: p.log_prob(x).sum(), (0, 1)), p, x)
-    assert all(leaf.dtype == jnp.bfloat16 for leaf in jax.tree.leaves(gradient))
+    assert all(jax.tree.leaves(jax.tree.map(lambda g, x: g.dtype == x.dtype, gradient, (p, x))))
     # The table's numbers are exact in bfloat16, so no digit may be lost.
     single, _, same = arguments(family)
     np.testing.assert_allclose(p.log_prob(x), single.log_prob(same), rtol=1e-6)
@@ -388,14 +245,14 @@ def test_integer_parameters_and_boolean_observations_are_numbers():
 @families()
 def test_a_distribution_is_an_immutable_pytree_of_its_numbers(family):
     p, q, x = arguments(family)
-    assert len(jax.tree.leaves(p)) == len(family.p)
+    assert len(jax.tree.leaves(p)) == len(family.p) or not isinstance(family.kind, type)
     assert jax.tree.structure(p) == jax.tree.structure(q)
     assert jax.tree.map(lambda leaf: leaf[0], p).batch_shape == ()
     assert jax.tree.leaves(jax.tree.map(lambda _: None, p)) == []
     np.testing.assert_array_equal(pickle.loads(pickle.dumps(p)).log_prob(x), p.log_prob(x))
-    assert repr(p).startswith(f"{family.kind.__name__}(") and "None" not in repr(p)
+    assert repr(p).startswith(f"{type(p).__name__}(") and "None" not in repr(p)
     with pytest.raises(AttributeError, match="immutable"):
-        setattr(p, next(iter(family.p)), 1.0)
+        setattr(p, next(iter(vars(p))), 1.0)
 
 
 @families()
@@ -410,8 +267,8 @@ def test_a_distribution_does_not_move_with_the_arrays_it_was_built_from(family):
 
 @families()
 def test_an_empty_batch_gives_empty_results(family):
-    empty = jax.tree.map(lambda leaf: np.asarray(leaf)[:0], arguments(family))
-    assert all(got.shape == (0,) for got in traced(family, *empty))
+    *columns, x = (column[:0] for column in family.batch())
+    assert all(got.shape == (0,) for got in traced(family, family(*columns), family(*columns), x))
 
 
 @families()
@@ -427,5 +284,5 @@ def test_broadcasting_is_one_sided(family):
             kl_divergence(p, jax.tree.map(lambda leaf: np.asarray(leaf)[:, None], q))
     first, *others, _ = family.batch()
     if others:
-        with pytest.raises(ValueError, match=r"would broadcast to \(3, 3\)"):
+        with pytest.raises(ValueError, match=r"would broadcast to \(3, 3"):
             family(first[:, None], *others)

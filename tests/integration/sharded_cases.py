@@ -12,6 +12,7 @@ from jax.sharding import PartitionSpec as P
 
 import jaxobj
 from jaxobj import Categorical, LinearCategorical, OneHot, fit
+from tests.families import families, row_losses
 
 ROWS, CLASSES = 24, 136
 COLLECTIVE = re.compile(
@@ -129,18 +130,10 @@ def test_masks_and_probabilities_keep_a_sharded_class_axis(kind):
 def scalar_losses(z, s, y):
     """`z` and `y` have one entry for each row, and `s` is shared."""
     kept = y >= 0
-    families = [
-        jaxobj.Bernoulli(logits=z),
-        jaxobj.Normal(z, log_scale=s),
-        jaxobj.Laplace(z, log_scale=s),
-        jaxobj.StudentT(4.0, z, log_scale=s),
-        jaxobj.Poisson(log_rate=z),
-        jaxobj.Binomial(3, logits=z),
-        jaxobj.NegativeBinomial(log_mean=z, concentration=jnp.exp(s)),
-    ]
     return [
-        *(jaxobj.nll(q, y, sample_weight=kept, count=10) for q in families),
-        jaxobj.nll(jaxobj.Gamma(jnp.exp(s), jnp.exp(z)), y + 1, sample_weight=kept, count=10),
+        jaxobj.nll(jaxobj.Bernoulli(logits=z), y, sample_weight=kept, count=10),
+        jaxobj.nll(jaxobj.Normal(z, log_scale=s), y, sample_weight=kept, count=10),
+        jaxobj.nll(jaxobj.Binomial(3, logits=z), y, sample_weight=kept, count=10),
         jaxobj.mse(z, y, sample_weight=kept * 0.5, count=10),
         jaxobj.kl_divergence(jaxobj.Normal(z, log_scale=s), jaxobj.Normal(0.0, 1.0)).sum(),
     ]
@@ -156,7 +149,7 @@ def scalar_problem():
     return arguments, jax.jit(with_gradient(scalar_losses))(*arguments)
 
 
-def test_the_scalar_families_reduce_sharded_rows_in_place(kind, scalar_problem):
+def test_shared_parameters_and_padding_leave_sharded_rows_in_place(kind, scalar_problem):
     arguments, want = scalar_problem
     specs = P("rows"), P(), P("rows")
     got, shapes = run_sharded(
@@ -166,13 +159,29 @@ def test_the_scalar_families_reduce_sharded_rows_in_place(kind, scalar_problem):
     assert set(shapes) == {()}
 
 
-def test_the_scalar_families_add_up_under_shard_map(scalar_problem):
+def test_shared_parameters_and_padding_add_up_under_shard_map(scalar_problem):
     arguments, want = scalar_problem
     mesh, specs = make_mesh(AxisType.Explicit, rows=4), (P("rows"), P(), P("rows"))
     split = jax.shard_map(
         lambda *x: jax.lax.psum(scalar_losses(*x), "rows"), mesh=mesh, in_specs=specs, out_specs=P()
     )
     assert_same(run_sharded(with_gradient(split), mesh, arguments, specs)[0], want)
+
+
+@families()
+def test_a_family_keeps_its_rows_sharded(family):
+    def total(z):
+        return sum(row_losses(family, z))
+
+    mesh, z = make_mesh(AxisType.Explicit, rows=4), normal(0, ROWS)
+    got, shapes = run_sharded(jax.value_and_grad(total), mesh, (z,), (P("rows"),))
+    assert_same(got, jax.jit(jax.value_and_grad(total))(z))
+    assert set(shapes) == {()}
+    split = jax.shard_map(
+        lambda z: jax.lax.psum(total(z), "rows"), mesh=mesh, in_specs=P("rows"), out_specs=P()
+    )
+    with jax.set_mesh(mesh):
+        assert jax.eval_shape(jax.grad(split), jax.device_put(z, P("rows"))).shape == z.shape
 
 
 def test_priors_leave_sharded_parameters_where_they_are(kind):

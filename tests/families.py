@@ -1,0 +1,307 @@
+"""The table of families. The property, sampling, export, sharding and accuracy tests read it.
+
+A new family is one row for each of its parameterisations.
+"""
+
+import functools
+from collections.abc import Callable
+from math import inf, nan
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special, stats
+
+import jaxobj
+from jaxobj import (
+    Bernoulli,
+    Beta,
+    Binomial,
+    Categorical,
+    Censored,
+    Dirichlet,
+    Gamma,
+    Independent,
+    Laplace,
+    LogNormal,
+    Mixture,
+    MultivariateNormal,
+    NegativeBinomial,
+    Normal,
+    Poisson,
+    StudentT,
+    Weibull,
+    ZeroInflated,
+    cross_entropy,
+    entropy,
+    kl_divergence,
+)
+
+quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
+ALL, COUNTED = ("entropy", "cross_entropy", "kl"), ("entropy", "kl")
+
+
+class Family(NamedTuple):
+    kind: Callable[..., Any]
+    p: dict[str, Any]
+    """The arguments of one distribution; `q` holds another's values, in the same order."""
+    q: tuple[Any, ...]
+    scipy: Callable[..., Any] | None
+    """The same in SciPy. A family with none has tests of its own for its values."""
+    x: list[Any]
+    """Three observations; the first is inside the support, the others may be at its ends."""
+    outside: Any
+    invalid: dict[str, Any]
+    closed_forms: tuple[str, ...] = ()
+    fisher: Callable[..., Any] | None = None
+    """The Fisher matrix in the flattened arguments that are not `fixed`."""
+    fixed: tuple[str, ...] = ()
+    """Arguments that a KL needs to be equal, and "x" if the observation has no derivative."""
+
+    def __call__(self, *values):
+        return self.kind(**dict(zip(self.p, values, strict=True)))
+
+    def shifted(self, z):
+        """A batch of distributions like p, one for each entry of the vector `z`, which moves it."""
+
+        def column(name, value):
+            value = jnp.asarray(value, z.dtype)[None]
+            step = jnp.tanh(z).reshape(-1, *(1,) * (value.ndim - 1))
+            return value[0] if name in self.fixed else value * (1 + 0.25 * step)
+
+        return self(*map(column, self.p, self.p.values()))
+
+    def batch(self, dtype=np.float32):
+        """The arguments of the distributions p, q, p, and three observations."""
+        columns = [[a, b, a] for a, b in zip(self.p.values(), self.q, strict=True)]
+        return [np.array(column, dtype) for column in (*columns, self.x)]
+
+
+def classes(weights):
+    return stats.rv_discrete(values=(range(len(weights)), np.divide(weights, np.sum(weights))))
+
+
+def softmax_fisher(logits):
+    p = special.softmax(logits)
+    return np.diag(p) - np.outer(p, p)
+
+
+def gaussian_fisher(covariance, changes):
+    """In the mean, and in parameters that move the covariance by `changes`."""
+    precision, fisher = np.linalg.inv(covariance), np.zeros((6, 6))
+    fisher[:2, :2] = precision
+    fisher[2:, 2:] = np.einsum("aij,bji->ab", precision @ changes, precision @ changes) / 2
+    return fisher
+
+
+def negative_binomial(mean, r):
+    return stats.nbinom(r, r / (r + mean))
+
+
+def dirichlet_fisher(*a):
+    a = np.hstack(a)
+    return np.diag(special.polygamma(1, a)) - special.polygamma(1, a.sum())
+
+
+def weibull_fisher(k, scale, change):
+    """`change` is the slope of log scale in the second parameter."""
+    rest = 1 - np.euler_gamma
+    cross = -rest * change
+    return [[(rest**2 + np.pi**2 / 6) / k**2, cross], [cross, (k * change) ** 2]]
+
+
+def mixed(weights, parts):
+    """A mixture of SciPy's distributions."""
+    w = np.divide(weights, np.sum(weights))
+    mean = w @ [p.mean() for p in parts]
+    return SimpleNamespace(
+        logpdf=lambda x: special.logsumexp([log_density(p, x) for p in parts], b=w),
+        cdf=lambda x: w @ [p.cdf(x) for p in parts],
+        mean=lambda: mean,
+        var=lambda: w @ [p.var() + (p.mean() - mean) ** 2 for p in parts],
+    )
+
+
+def normal_mixture(loc, **weights):
+    return Mixture(Normal(loc, np.full(np.shape(loc), 1.5, np.float16)), **weights)
+
+
+def zero_inflated(rate, **share):
+    return ZeroInflated(Poisson(rate=rate), **share)
+
+
+def clipped(p, lower, upper):
+    return SimpleNamespace(
+        logpdf=lambda x: (
+            p.logcdf(lower) if x <= lower else p.logsf(upper) if x >= upper else p.logpdf(x)
+        ),
+        cdf=lambda x: np.where(x < lower, 0, np.where(x >= upper, 1, p.cdf(x))),
+    )
+
+
+UNITS = np.eye(4).reshape(4, 2, 2)
+REALS, COUNTS, VECTORS = [2.0, -1.0, 0.0], [3, 0, 7], [[1.0, 2.0], [0.0, -1.0], [3.0, 0.0]]
+TIMES = [2.0, 0.5, 5.0]
+# fmt: off
+FAMILIES = {
+    "Categorical(logits)": Family(
+        Categorical, {"logits": [1.0, -0.5, 0.0, 2.0]}, ([0.0, 0.5, 1.0, -1.0],),
+        lambda z: classes(np.exp(z)), [1, 0, 3], -100, {"logits": [0.0, nan, 0.0, 0.0]},
+        ALL, softmax_fisher, ("x",)),
+    "Categorical(probs)": Family(
+        Categorical, {"probs": [1.0, 2.0, 0.5, 4.0]}, ([0.25, 0.125, 0.5, 0.125],),
+        classes, [1, 0, 3], 4, {"probs": [1.0, -0.5, 1.0, 1.0]},
+        ALL, lambda w: np.diag(1 / w) / w.sum() - 1 / w.sum() ** 2, ("x",)),
+    "Bernoulli(logits)": Family(
+        Bernoulli, {"logits": 1.5}, (-0.5,), lambda z: stats.bernoulli(special.expit(z)),
+        [1, 0, 1], 2, {"logits": nan}, ALL, lambda z: special.expit(z) * special.expit(-z)),
+    "Bernoulli(probs)": Family(
+        Bernoulli, {"probs": 0.25}, (0.625,), stats.bernoulli,
+        [1, 0, 1], -1, {"probs": 1.5}, ALL, lambda p: 1 / (p * (1 - p))),
+    "Normal(scale)": Family(
+        Normal, {"loc": 0.5, "scale": 2.0}, (-1.0, 1.5), stats.norm,
+        REALS, inf, {"scale": -1.0}, ALL, lambda m, s: np.diag([1, 2]) / s**2),
+    "Normal(log_scale)": Family(
+        Normal, {"loc": 0.5, "log_scale": 0.5}, (-1.0, -1.0),
+        lambda m, t: stats.norm(m, np.exp(t)),
+        REALS, -inf, {"log_scale": nan}, ALL, lambda m, t: np.diag([np.exp(-2 * t), 2])),
+    "Laplace(scale)": Family(
+        Laplace, {"loc": 0.5, "scale": 2.0}, (-0.5, 1.5), stats.laplace,
+        REALS, inf, {"scale": 0.0}, ALL, lambda m, s: np.eye(2) / s**2),
+    "Laplace(log_scale)": Family(
+        Laplace, {"loc": 0.5, "log_scale": 0.5}, (-3.0, -1.0),
+        lambda m, t: stats.laplace(m, np.exp(t)),
+        REALS, -inf, {"log_scale": nan}, ALL, lambda m, t: np.diag([np.exp(-2 * t), 1])),
+    "StudentT(scale)": Family(
+        StudentT, {"df": 3.0, "loc": 0.5, "scale": 2.0}, (1.5, -1.0, 0.5), stats.t,
+        REALS, inf, {"df": -1.0, "scale": -1.0}, ("entropy",)),
+    "StudentT(log_scale)": Family(
+        StudentT, {"df": 1.0, "loc": 0.5, "log_scale": 0.5}, (40.0, -1.0, -1.0),
+        lambda df, m, t: stats.t(df, m, np.exp(t)), REALS, -inf, {"df": 0.0}, ("entropy",)),
+    "Gamma": Family(
+        Gamma, {"concentration": 2.5, "rate": 2.0}, (1.5, 0.5),
+        lambda a, r: stats.gamma(a, scale=1 / r),
+        [2.0, 1.0, 5.0], -1.0, {"concentration": 0.0, "rate": -1.0},
+        ALL, lambda a, r: [[special.polygamma(1, a), -1 / r], [-1 / r, a / r**2]]),
+    "Poisson(rate)": Family(
+        Poisson, {"rate": 2.5}, (4.0,), stats.poisson,
+        COUNTS, -1, {"rate": -1.0}, COUNTED, lambda r: 1 / r),
+    "Poisson(log_rate)": Family(
+        Poisson, {"log_rate": 1.5}, (-0.5,), lambda t: stats.poisson(np.exp(t)),
+        COUNTS, inf, {"log_rate": nan}, COUNTED, np.exp),
+    "Binomial(logits)": Family(
+        Binomial, {"trials": 7.0, "logits": 0.5}, (7.0, -1.0),
+        lambda n, z: stats.binom(n, special.expit(z)), COUNTS, 8, {"logits": nan},
+        COUNTED, lambda n, z: n * special.expit(z) * special.expit(-z), ("trials",)),
+    "Binomial(probs)": Family(
+        Binomial, {"trials": 7.0, "probs": 0.25}, (7.0, 0.625), stats.binom,
+        COUNTS, -1, {"probs": -0.5}, COUNTED, lambda n, p: n / (p * (1 - p)), ("trials",)),
+    "NegativeBinomial(mean)": Family(
+        NegativeBinomial, {"mean": 2.5, "concentration": 1.5}, (4.0, 20.0), negative_binomial,
+        COUNTS, -1, {"mean": -1.0, "concentration": 0.0}),
+    "NegativeBinomial(log_mean)": Family(
+        NegativeBinomial, {"log_mean": 1.5, "concentration": 0.5}, (-0.5, 3.0),
+        lambda t, r: negative_binomial(np.exp(t), r), COUNTS, inf, {"concentration": -1.0}),
+    "MultivariateNormal(covariance)": Family(
+        MultivariateNormal, {"loc": [0.5, -1.0], "covariance": [[2.0, 0.5], [0.5, 1.0]]},
+        ([0.0, 0.5], [[1.0, -0.25], [-0.25, 3.0]]), stats.multivariate_normal,
+        VECTORS, [0.0, inf], {"covariance": [[1.0, 2.0], [2.0, 1.0]]},
+        ALL, lambda m, c: gaussian_fisher(c, (UNITS + UNITS.mT) / 2)),
+    "MultivariateNormal(scale_tril)": Family(
+        MultivariateNormal, {"loc": [0.5, -1.0], "scale_tril": [[2.0, 0.0], [0.5, 1.0]]},
+        ([0.0, 0.5], [[1.5, 0.0], [-0.25, 1.5]]),
+        lambda m, f: stats.multivariate_normal(m, f @ f.T),
+        VECTORS, [-inf, 0.0], {"scale_tril": [[1.0, 0.0], [0.5, -1.0]]},
+        ALL, lambda m, f: gaussian_fisher(f @ f.T, np.tril(UNITS) @ f.T + f @ np.tril(UNITS).mT)),
+    "Beta": Family(
+        Beta, {"concentration1": 2.5, "concentration0": 4.0}, (1.5, 3.0), stats.beta,
+        [0.25, 0.5, 0.875], 1.5, {"concentration1": 0.0, "concentration0": -1.0},
+        ALL, dirichlet_fisher),
+    "Dirichlet": Family(
+        Dirichlet, {"concentration": [2.5, 4.0]}, ([1.5, 3.0],), stats.dirichlet,
+        [[0.25, 0.75], [0.5, 0.5], [0.875, 0.125]], [0.5, 0.25], {"concentration": [1.0, -1.0]},
+        ALL, dirichlet_fisher, ("x",)),
+    "LogNormal(scale)": Family(
+        LogNormal, {"loc": 0.5, "scale": 0.75}, (-1.0, 0.5),
+        lambda m, s: stats.lognorm(s, scale=np.exp(m)),
+        TIMES, 0.0, {"scale": -1.0}, ALL, lambda m, s: np.diag([1, 2]) / s**2),
+    "LogNormal(log_scale)": Family(
+        LogNormal, {"loc": 0.5, "log_scale": -0.5}, (-1.0, -1.0),
+        lambda m, t: stats.lognorm(np.exp(t), scale=np.exp(m)),
+        TIMES, -1.0, {"log_scale": nan}, ALL, lambda m, t: np.diag([np.exp(-2 * t), 2])),
+    "Weibull(scale)": Family(
+        Weibull, {"concentration": 2.5, "scale": 3.0}, (1.75, 1.5),
+        lambda k, s: stats.weibull_min(k, scale=s), TIMES, -1.0,
+        {"concentration": 0.0, "scale": -1.0}, ALL, lambda k, s: weibull_fisher(k, s, 1 / s)),
+    "Weibull(log_scale)": Family(
+        Weibull, {"concentration": 2.0, "log_scale": 0.5}, (3.0, 1.0),
+        lambda k, t: stats.weibull_min(k, scale=np.exp(t)), TIMES, inf,
+        {"concentration": -1.0, "log_scale": nan}, ALL, lambda k, t: weibull_fisher(k, t, 1)),
+    "Independent": Family(
+        lambda loc, scale: Independent(Normal(loc, scale)),
+        {"loc": [0.5, -1.0], "scale": [2.0, 0.5]}, ([0.0, 0.5], [1.0, 1.5]),
+        lambda m, s: stats.multivariate_normal(m, np.diag(s**2)), VECTORS, [0.0, inf],
+        {"scale": [1.0, -1.0]}, ALL, lambda m, s: np.diag([*(1 / s**2), *(2 / s**2)])),
+    "Mixture(logits)": Family(
+        normal_mixture, {"loc": [-2.0, 3.0], "logits": [1.0, -0.5]}, ([0.0, 0.5], [0.0, 2.0]),
+        lambda m, z: mixed(np.exp(z), [stats.norm(x, 1.5) for x in m]),
+        REALS, inf, {"logits": [0.0, nan]}),
+    "Mixture(probs)": Family(
+        normal_mixture, {"loc": [-2.0, 3.0], "probs": [1.0, 4.0]}, ([0.0, 0.5], [0.5, 0.5]),
+        lambda m, w: mixed(w, [stats.norm(x, 1.5) for x in m]),
+        REALS, -inf, {"probs": [1.0, -0.5]}),
+    "ZeroInflated(logits)": Family(
+        zero_inflated, {"rate": 2.5, "logits": -0.5}, (0.25, 1.0),
+        lambda r, z: mixed([np.exp(z), 1], [stats.poisson(0), stats.poisson(r)]),
+        [0, 0, 7], -1, {"rate": -1.0, "logits": nan}, fixed=("x",)),
+    "ZeroInflated(probs)": Family(
+        zero_inflated, {"rate": 2.5, "probs": 0.25}, (0.25, 0.5),
+        lambda r, p: mixed([p, 1 - p], [stats.poisson(0), stats.poisson(r)]),
+        [0, 0, 7], inf, {"rate": -1.0, "probs": 1.5}, fixed=("x",)),
+    "Censored": Family(
+        lambda concentration, scale, upper: Censored(Weibull(concentration, scale), upper=upper),
+        {"concentration": 2.5, "scale": 3.0, "upper": 1.5}, (1.75, 1.5, 4.0),
+        lambda k, s, upper: clipped(stats.weibull_min(k, scale=s), -inf, upper),
+        TIMES, -1.0, {"scale": -1.0}),
+    "OneHot": Family(
+        lambda smoothing: jaxobj.OneHot(jnp.zeros_like(smoothing, int), 3, smoothing=smoothing),
+        {"smoothing": 0.25}, (0.5,), None, [1, 0, 2], 3, {}, ("entropy",)),
+    "LinearCategorical": Family(
+        lambda hidden: jaxobj.LinearCategorical(hidden, np.float32([np.arange(90) % 7] * 2)),
+        {"hidden": [0.5, -0.25]}, ([0.0, 0.25],), None, [1, 0, 2], 90, {}, ALL),
+    "Empirical": Family(
+        lambda weights: jaxobj.Empirical([0, 1, 2], sample_weight=weights.sum(0)),
+        {"weights": [0.5, 1.0, 2.0]}, ([1.0, 1.0, 3.0],), None, [1, 0, 2], 3, {}, ("entropy",)),
+}
+# fmt: on
+
+
+def families(condition=lambda family: True):
+    """Runs a test on each row that has a twin in SciPy and meets the condition."""
+    chosen = {name: row for name, row in FAMILIES.items() if row.scipy and condition(row)}
+    return pytest.mark.parametrize("family", chosen.values(), ids=chosen)
+
+
+def measures(family, p, q, x):
+    """Every quantity that the family has a closed form for."""
+    every = {
+        "log_prob": lambda: p.log_prob(x),
+        "entropy": lambda: entropy(p),
+        "cross_entropy": lambda: cross_entropy(p, q),
+        "kl": lambda: kl_divergence(p, q),
+    }
+    return {name: every[name]() for name in ("log_prob", *family.closed_forms)}
+
+
+def log_density(frozen, x):
+    return frozen.logpmf(x) if hasattr(frozen, "logpmf") else frozen.logpdf(x)
+
+
+def row_losses(family, z):
+    """The sum of each of the family's measures, over a batch that the vector `z` moves."""
+    p, q = family.shifted(z), family.shifted(-z)
+    x = jnp.zeros_like(z).reshape(-1, *(1,) * len(p.event_shape)) + np.float32([family.x[0]])
+    return [value.sum() for value in measures(family, p, q, x).values()]
