@@ -125,8 +125,8 @@ def mixed(weights, parts):
     )
 
 
-def normal_mixture(loc, **weights):
-    return Mixture(Normal(loc, np.full(np.shape(loc), 1.5, np.float16)), **weights)
+def normal_mixture(loc, scale, **weights):
+    return Mixture(Normal(loc, scale), **weights)
 
 
 def zero_inflated(rate, **share):
@@ -246,12 +246,13 @@ FAMILIES = {
         lambda m, s: stats.multivariate_normal(m, np.diag(s**2)), VECTORS, [0.0, inf],
         {"scale": [1.0, -1.0]}, ALL, lambda m, s: np.diag([*(1 / s**2), *(2 / s**2)])),
     "Mixture(logits)": Family(
-        normal_mixture, {"loc": [-2.0, 3.0], "logits": [1.0, -0.5]}, ([0.0, 0.5], [0.0, 2.0]),
-        lambda m, z: mixed(np.exp(z), [stats.norm(x, 1.5) for x in m]),
+        normal_mixture, {"loc": [-2.0, 3.0], "scale": [1.5, 1.0], "logits": [1.0, -0.5]},
+        ([0.0, 0.5], [2.0, 0.5], [0.0, 2.0]),
+        lambda m, s, z: mixed(np.exp(z), [*map(stats.norm, m, s)]),
         REALS, inf, {"logits": [0.0, nan]}),
     "Mixture(probs)": Family(
-        normal_mixture, {"loc": [-2.0, 3.0], "probs": [1.0, 4.0]}, ([0.0, 0.5], [0.5, 0.5]),
-        lambda m, w: mixed(w, [stats.norm(x, 1.5) for x in m]),
+        normal_mixture, {"loc": [-2.0, 3.0], "scale": [1.5, 1.0], "probs": [1.0, 4.0]},
+        ([0.0, 0.5], [2.0, 0.5], [0.5, 0.5]), lambda m, s, w: mixed(w, [*map(stats.norm, m, s)]),
         REALS, -inf, {"probs": [1.0, -0.5]}),
     "ZeroInflated(logits)": Family(
         zero_inflated, {"rate": 2.5, "logits": -0.5}, (0.25, 1.0),

@@ -77,12 +77,14 @@ class Empirical(Distribution):
         batch = x.shape[: x.ndim - len(self.event_shape)]
         queries = x.reshape(math.prod(batch), math.prod(self.event_shape))
         masses, outcome = self._masses(queries)
-        log_prob = Categorical(probs=masses)._rows(()).normalized()[1][outcome[len(self.samples) :]]
+        log_prob = (
+            Categorical(probs=masses)._rows(()).normalized()[1][outcome[self.samples.shape[0] :]]
+        )
         missing = jnp.isnan(queries).any(-1) | (masses == 0).all()
         return on_support(log_prob, (log_prob != -jnp.inf) & ~missing, missing).reshape(batch)
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        count = len(self.samples)
+        count = self.samples.shape[0]
         if self.sample_weight is None:
             return self.samples[jax.random.randint(key, shape, 0, count)]
         weights = NON_NEGATIVE.or_nan(self._as_float(self.sample_weight))
@@ -111,7 +113,7 @@ class Empirical(Distribution):
 
     def _average(self, values: Array) -> Array:
         """The weighted mean over the samples, which are on the first axis."""
-        weights, count = self.sample_weight, len(self.samples)
+        weights, count = self.sample_weight, self.samples.shape[0]
         total = total_weight(jnp.zeros(count, working_dtype(values)), weights)
         if weights is not None:
             weights = weights.reshape(count, *(1,) * (values.ndim - 1))
@@ -122,15 +124,17 @@ class Empirical(Distribution):
 
         Outcomes are numbered below the number of rows; numbers that are not used have weight 0.
         """
-        rows, dtype = self.samples.reshape(len(self.samples), -1), working_dtype(self)
-        weights = jnp.ones(len(rows), dtype) if self.sample_weight is None else self.sample_weight
+        rows, dtype = self.samples.reshape(self.samples.shape[0], -1), working_dtype(self)
+        weights = (
+            jnp.ones(rows.shape[0], dtype) if self.sample_weight is None else self.sample_weight
+        )
         weights = NON_NEGATIVE.or_nan(weights.astype(dtype))
         weights = jnp.where(jnp.isnan(rows).any(-1) & (weights != 0), jnp.nan, weights)
         if queries is not None:
             if rows.dtype != queries.dtype:  # A common type might round the integers.
                 rows, queries = (jnp.hstack(as_pair(x, dtype)) for x in (rows, queries))
             rows = jnp.concatenate([rows, queries])
-            weights = jnp.pad(weights, (0, len(queries)))
+            weights = jnp.pad(weights, (0, queries.shape[0]))
         outcome = _number_rows(constant(rows))
         return _sum_by(outcome, weights), outcome
 
@@ -142,7 +146,7 @@ def _entropy(p: Empirical) -> Array:
 
 @register_cross_entropy(Empirical, object)
 def _cross_entropy(p: Empirical, q: Any) -> Array:
-    samples, weights, count = p.samples, p.sample_weight, len(p.samples)
+    samples, weights, count = p.samples, p.sample_weight, p.samples.shape[0]
     one = jax.eval_shape(q.log_prob, samples[0]).shape
     if one != p.event_shape[: len(one)] or jax.eval_shape(q.log_prob, samples).shape != (
         count,
@@ -207,12 +211,12 @@ def _number_rows(rows: Array) -> Array:
     """Gives equal rows equal numbers, by one sort for each column."""
 
     def refine(number: Array, column: Array) -> tuple[Array, None]:
-        position = jnp.arange(len(column), dtype=jnp.int32)
+        position = jnp.arange(column.shape[0], dtype=jnp.int32)
         number, column, position = lax.sort((number, column, position), num_keys=2)
         new = (number != jnp.roll(number, 1)) | (column != jnp.roll(column, 1))
         return number.at[position].set(jnp.cumsum(new.at[0].set(False), dtype=jnp.int32)), None
 
-    return lax.scan(refine, jnp.zeros(len(rows), jnp.int32), rows.T)[0]
+    return lax.scan(refine, jnp.zeros(rows.shape[0], jnp.int32), rows.T)[0]
 
 
 def _sum_by(group: Array, weights: Array) -> Array:

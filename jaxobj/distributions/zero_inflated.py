@@ -10,7 +10,13 @@ from jaxobj._core.derivatives import constant, divide, reciprocal, with_slopes
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.elementary import exp
 from jaxobj._special.series import exp_minus_one, log1p_of_fraction
-from jaxobj.distributions.base import Distribution, as_distribution, independent_draws, statistic, unless_invalid
+from jaxobj.distributions.base import (
+    Distribution,
+    as_distribution,
+    independent_draws,
+    statistic,
+    unless_invalid,
+)
 from jaxobj.distributions.bernoulli import Bernoulli, Trials
 from jaxobj.distributions.mixture import LARGEST_EXPONENT
 

@@ -8,7 +8,7 @@ from scipy import special, stats
 
 import jaxobj
 from jaxobj import Binomial, Gamma, Mixture, Normal, Poisson
-from tests.families import families, log_density
+from tests.families import families
 
 KEY, COUNT = jax.random.key(0), 20_000
 KOLMOGOROV = 1.95 / COUNT**0.5  # A true sampler exceeds this once in a thousand.
@@ -32,7 +32,10 @@ def moment(frozen, name):
 @families(is_not_of_classes)
 def test_draws_follow_the_distribution_and_moments_match_scipy(family):
     *columns, _ = family.batch()
-    q, twins = family(*columns), [family.scipy(*row) for row in zip(*family.batch(float)[:-1], strict=True)]
+    q, twins = (
+        family(*columns),
+        [family.scipy(*row) for row in zip(*family.batch(float)[:-1], strict=True)],
+    )
     draws = np.asarray(q.sample(KEY, (COUNT,)))
     assert draws.shape == (COUNT, 3, *q.event_shape) and draws.dtype == np.float32
     assert abs(np.corrcoef(draws.reshape(COUNT, 3, -1)[:, ::2, 0].T)[0, 1]) < 0.03
