@@ -26,6 +26,8 @@ from jaxobj.distributions.poisson import Poisson
 from jaxobj.distributions.student_t import StudentT
 from jaxobj.distributions.weibull import Weibull
 from jaxobj.distributions.zero_inflated import ZeroInflated
+from jaxobj.distributions.streamed import streamed_mean
+from jaxobj.distributions.top_k import TopK
 from jaxobj.information import (
     conditional_entropy,
     cross_entropy,
@@ -95,5 +97,7 @@ __all__ = [
     "prior_from",
     "regularized_objective",
     "self_information",
+    "TopK",
+    "streamed_mean",
     "weighted_mean",
 ]

@@ -13,7 +13,7 @@ from jaxobj._core.data import Dataset
 from jaxobj._core.reduction import as_weights, total_weight, weighted_sum
 from jaxobj._curvature.fisher import local_divergence
 from jaxobj._curvature.problem import Problem
-from jaxobj._kernels.rows import window
+from jaxobj._kernels.tiles import window
 
 Product = Callable[[Array], Array]
 

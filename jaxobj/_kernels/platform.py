@@ -4,10 +4,23 @@ Each follows the platform that the program is lowered for, and the mesh that its
 None asks the host, whose devices may be idle or of another kind.
 """
 
+import functools
 import math
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from jaxobj._core.types import Shape
+from jaxobj._kernels.tiles import over_tiles
+
+Result = TypeVar("Result")
+
+_TILE_ENTRIES = 2**20  # A few temporaries of this size stay in a CPU's cache.
+_LEAST_TILES = 4  # With fewer, the whole array nearly fits, and the loop's copies cost more.
 
 
 def is_sharded(*trees: Any) -> bool:
@@ -15,12 +28,151 @@ def is_sharded(*trees: Any) -> bool:
     return _devices(trees) > 1
 
 
+def is_static(shape: Shape) -> bool:
+    """Whether every size is known, as one exported with a symbolic batch is not."""
+    return not any(map(jax.export.is_symbolic_dim, shape))
+
+
+def map_rows(function: Callable[..., Result], shape: Shape, *arguments: Any) -> Result:
+    """Applies a function of rows of this shape to trees of arrays, which broadcast to it.
+
+    XLA's CPU backend stores every intermediate that two reductions share, so there the rows go
+    through in tiles that fit the cache. Elsewhere a loop would idle a GPU or gather a sharded
+    array, and the function is applied whole.
+    """
+    if not _is_large(shape) or is_sharded(arguments):
+        return function(*arguments)
+    rows = max(1, _TILE_ENTRIES // shape[-1])
+    return lax.platform_dependent(
+        *arguments, cpu=lambda *x: over_tiles(function, shape[:-1], rows, *x), default=function
+    )
+
+
+def in_fewest_passes(
+    one_pass: Callable[..., Result], plain: Callable[..., Result], *arguments: Any
+) -> Result:
+    """Of two forms of a reduction, the one that reads its rows once if that is the faster.
+
+    Only a GPU vectorises a reduction with a rule of its own, and only unsharded.
+    """
+    if not _is_large(jax.tree.leaves(arguments)[0].shape) or is_sharded(arguments):
+        return plain(*arguments)
+    return lax.platform_dependent(*arguments, cuda=one_pass, rocm=one_pass, default=plain)
+
+
+def afresh(statistics: Result) -> Result:
+    """The same numbers, but what is computed from them is not shared with an earlier pass.
+
+    XLA would otherwise store that pass's exponentials, which costs more than repeating them.
+    """
+    return lax.optimization_barrier(lax.stop_gradient(statistics))
+
+
+def pick(values: Array, index: Array) -> Array:
+    """The entries of each row at `index`, which is in range."""
+    if not is_sharded(values, index):
+        return jnp.take_along_axis(values, index, axis=-1, mode="promise_in_bounds")
+    # A comparison, unlike a gather, leaves a sharded class axis where it is.
+    hits = _hits(index, values.shape[-1])
+    return jnp.where(hits, values[..., None, :], 0).sum(-1, dtype=values.dtype)
+
+
+def spread_out(entries: Array, index: Array, width: int, fill: float) -> Array:
+    """Rows of this width that hold the entries at `index`, but for those at −1, and else `fill`."""
+    if is_sharded(entries, index):
+        return jnp.where(_hits(index, width), entries[..., None], fill).max(-2)
+    rows = jnp.full_like(entries, fill, shape=(*index.shape[:-1], width))
+    index = jnp.where(index < 0, width, index)
+    return jnp.put_along_axis(rows, index, entries, -1, inplace=False, mode="drop")
+
+
+def product_layout(left: Array, right: Array) -> NamedSharding | None:
+    """With the summed axis sharded on both sides, an explicit mesh must be told the result's."""
+    first, second = jax.typeof(left).sharding, jax.typeof(right).sharding
+    if not (first.spec[-1] and second.spec[0]):
+        return None
+    return NamedSharding(first.mesh, PartitionSpec(*tuple(first.spec)[:-1], second.spec[1]))
+
+
+class Groups:
+    """The tokens, cut into `count` groups that each stay on one device."""
+
+    def __init__(self, batch: Shape, tokens: list[Array], shared: list[Array]) -> None:
+        self._batch, self._arrays = batch, tokens + shared
+        layouts = [jax.typeof(x).sharding for x in tokens + shared]
+        self._mesh = next((x.mesh for x in layouts if any(x.spec)), None)
+        specs = (tuple(x.spec)[: len(batch)] for x in layouts[: len(tokens)])
+        self._spec = next(filter(any, specs), (None,) * len(batch))
+        self._axes = tuple(jax.tree.leaves(self._spec))
+        if self._mesh is not None:
+            self.count = math.prod(self._mesh.shape[axis] for axis in self._axes)
+        else:  # An automatic mesh does not show which of its axes split the tokens. Any may.
+            self.count = (
+                math.gcd(math.prod(batch), _devices(self._arrays)) if is_static(batch) else 1
+            )
+        self.length = math.prod(batch) // self.count
+
+    def split(self, x: Array) -> Array:
+        """The tokens' array, with one axis for the groups and one for their tokens."""
+        rank, x = len(self._batch), self._varying(x)
+        layout = self._layout(x, rank, self._axes or None, None)
+        return jnp.reshape(x, (self.count, self.length, *x.shape[rank:]), out_sharding=layout)
+
+    def join(self, x: Array) -> Array:
+        """The inverse of `split`."""
+        return jnp.reshape(
+            x, self._batch + x.shape[2:], out_sharding=self._layout(x, 2, *self._spec)
+        )
+
+    def share(self, x: Array) -> Array:
+        """A copy for each group, so that its gradient crosses devices once, after the last tile."""
+        x = self._varying(x)
+        if self._mesh is not None:
+            x = jax.sharding.reshard(x, self._layout(x, 0))
+        layout = self._layout(x, 0, self._axes or None)
+        return jnp.broadcast_to(x, (self.count, *x.shape), out_sharding=layout)
+
+    def _layout(self, x: Array, skipped: int, *leading: Any) -> NamedSharding | None:
+        """An explicit mesh wants every layout named. The groups' axes can serve nothing else."""
+        if self._mesh is None:
+            return None
+        rest = (jax.tree.leaves(axes) for axes in tuple(jax.typeof(x).sharding.spec)[skipped:])
+        kept = (tuple(axis for axis in axes if axis not in self._axes) or None for axes in rest)
+        return NamedSharding(self._mesh, PartitionSpec(*leading, *kept))
+
+    def _varying(self, x: Array) -> Array:
+        """Under `shard_map`, makes it vary over the mesh now, and not inside a loop."""
+        if not manual_axes():
+            return x
+        yes = functools.reduce(jnp.logical_and, [jnp.ones_like(y, bool, ()) for y in self._arrays])
+        return lax.select(yes, x, x)
+
+
+def manual_axes() -> tuple[str, ...]:
+    """The axes that `shard_map` has taken apart."""
+    return tuple(jax.sharding.get_abstract_mesh().manual_axes)
+
+
+def most_on_any_device(count: Array) -> Array:
+    """The largest count under `shard_map`, so that all devices meet at any collective in a loop."""
+    return lax.pmax(count, manual_axes()) if manual_axes() else count
+
+
+def _hits(index: Array, width: int) -> Array:
+    return index[..., None] == jnp.arange(width, dtype=index.dtype).reshape(*(1,) * index.ndim, -1)
+
+
+def _is_large(shape: Shape) -> bool:
+    return is_static(shape) and math.prod(shape) >= _LEAST_TILES * _TILE_ENTRIES
+
+
 def _devices(tree: Any) -> int:
     """The size of the arrays' mesh, but for the axes that `shard_map` has taken apart."""
-    meshes = [
-        jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree) if isinstance(x, jax.Array)
-    ]
+    arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, Array)]
     return max(
         math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)
-        for mesh in (*meshes, jax.sharding.get_abstract_mesh())
+        for mesh in (
+            *(jax.typeof(x).sharding.mesh for x in arrays),
+            jax.sharding.get_abstract_mesh(),
+        )
     )

@@ -1,82 +1,66 @@
-"""Row-wise work on large arrays, laid out for the machine that runs it."""
+"""The plan that every row kernel follows.
 
-import math
+Reductions find a few statistics of each row, and the value comes from those. The gradient is one
+more elementwise pass, which repeats the exponentials and so stores nothing. Rows stay as they were
+given, in their own dtype and unmasked, until a pass reads them.
+
+Each slope is written twice: in a form that keeps its digits, from the statistics, and in a plain
+form that higher derivatives differentiate. XLA drops the second from a gradient.
+
+A row with no possible class is NaN, and like an infinite row has zero gradient. A probability that
+underflows counts as 0.
+"""
+
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-Result = TypeVar("Result")
+from jaxobj._core.derivatives import constant, refined, with_slopes
+from jaxobj._kernels.platform import Result, map_rows
+from jaxobj._kernels.simplex import ClassWeights, Scale, row_sum
 
-_TILE_ENTRIES = 2**19  # A few temporaries of this size stay in a CPU's cache.
+Rows = Callable[[], ClassWeights]
+"""Rows that are not yet read: a `jax.tree_util.Partial` of arrays that all have the rows' rank."""
+
+Slope = tuple[Array, Array]
 
 
-def on_one_cpu() -> bool:
-    """Whether arrays live on a single CPU device, where nothing can be sharded."""
-    return jax.default_backend() == "cpu" and jax.device_count() == 1
+def statistics(function: Callable[..., Result], *arguments: Rows | Array | None) -> Result:
+    """Applies a function of rows and arrays, whose results are constant columns."""
+    read = jax.eval_shape(lambda: [x() if callable(x) else x for x in arguments])
+    shape: Any = jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(read)))
+    return map_rows(function, shape, *constant(arguments))
 
 
-def map_rows(function: Callable[..., Result], *arguments: Any) -> Result:
-    """Applies a function of rows (the last axis) to pytrees of arrays.
+def rest_of(weights: Array) -> Array:
+    """The sum of the weights but one top's: −1 if no class is possible."""
+    tied = jnp.floor(weights)
+    return row_sum(weights - tied) + (row_sum(tied) - 1)
 
-    Arguments and results share the first argument's other axes, and have a last axis of any size.
 
-    XLA's CPU backend stores every intermediate that two reductions share, so there the rows go
-    through in tiles that fit the cache. Elsewhere a loop would idle a GPU or gather a sharded
-    array, and the function is applied whole.
+def mean_of(costs: Array, weights: Array, total: Array) -> Array:
+    """The mean of the finite costs."""
+    return row_sum(jnp.where(jnp.isfinite(costs), weights * costs, 0)) / total
+
+
+def slope_of_mean(p: ClassWeights, scale: Scale, plain_costs: Array, centred: Array) -> Slope:
+    """The slope in `p` of Σ p·costs at fixed costs. It is 0 at a class whose cost is infinite.
+
+    `centred` holds the costs less their mean, accurately. For a confident row that takes costs
+    that are 0 at its top, so that the mean is a sum of small terms.
     """
-    shape = jax.tree.leaves(arguments)[0].shape
-    if math.prod(shape) <= 2 * _TILE_ENTRIES or not on_one_cpu():
-        return function(*arguments)
-    tile, room = [], _TILE_ENTRIES // shape[-1]
-    for size in reversed(shape[:-1]):
-        tile.insert(0, max(1, min(size, room)))
-        room //= size
-    counts = [-(-size // part) for size, part in zip(shape, tile, strict=False)]
-
-    def one_tile(index: Array, results: Result) -> Result:
-        # Slices are clamped, so a last tile overlaps its neighbour and nothing is padded.
-        place = jnp.unravel_index(index, counts)
-        start = [*(i * part for i, part in zip(place, tile, strict=True)), jnp.zeros_like(index)]
-        cut = jax.tree.map(lambda x: lax.dynamic_slice(x, start, (*tile, x.shape[-1])), arguments)
-        return jax.tree.map(
-            lambda x, y: lax.dynamic_update_slice(x, y, start), results, function(*cut)
-        )
-
-    results = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
-    return lax.fori_loop(0, math.prod(counts), one_tile, results)
+    finite, plain_probs = jnp.isfinite(centred), p.normalized()[0]
+    plain = jnp.where(finite, plain_costs, 0)
+    plain -= row_sum(plain_probs * plain)
+    probs = refined(plain_probs, constant(p).weights(scale.top) * scale.inverse)
+    return p.values, p.mean_slope(probs, jnp.where(finite, refined(plain, centred), 0), scale)
 
 
-def window(index: Array, size: int, length: int) -> tuple[Array, Array]:
-    """Where a tile starts, and which of its entries no earlier tile holds.
-
-    The last tile overlaps its neighbour, so that nothing is padded.
-    """
-    start = jnp.minimum(index * size, length - size)
-    return start, start + jnp.arange(size, dtype=start.dtype) >= index * size
-
-
-def class_index(values: Array) -> Array:
-    """The index along the last axis, with the rank of `values`."""
-    shape = (1,) * (values.ndim - 1) + values.shape[-1:]
-    return lax.broadcasted_iota(jnp.int32, shape, values.ndim - 1)
-
-
-def pick(values: Array, index: Array) -> Array:
-    """The entry of each row at `index`, which has a last axis of size 1 and is in range."""
-    if jax.device_count() == 1:
-        return jnp.take_along_axis(values, index, axis=-1, mode="promise_in_bounds")
-    # A comparison, unlike a gather, leaves a sharded class axis where it is.
-    return row_sum(jnp.where(class_index(values) == index, values, 0))
-
-
-def row_sum(values: Array) -> Array:
-    """The sum over the last axis, which is kept."""
-    return values.sum(-1, keepdims=True)
-
-
-def row_max(values: Array) -> Array:
-    """The maximum over the last axis, which is kept."""
-    return values.max(-1, keepdims=True)
+def finish(value: Array, empty: Array, infinite: Array | bool, *slopes: Slope) -> Array:
+    """Joins a column of values to its slopes, which must be finite in every row."""
+    value = jnp.where(empty, jnp.nan, jnp.where(infinite, jnp.inf, value))
+    value = with_slopes(value[..., 0], *slopes)
+    return jnp.where((empty | infinite)[..., 0], constant(value), value)

@@ -5,26 +5,46 @@ and the sum of the other weights keeps its digits however small it is.
 """
 
 import abc
+from typing import ClassVar, NamedTuple
 
+import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
-from jaxobj._core.derivatives import divide, divide_or_zero, refined
+from jaxobj._core.derivatives import constant, divide, divide_or_zero, refined
 from jaxobj._core.value import Value
-from jaxobj._kernels.rows import class_index, row_max, row_sum
 from jaxobj._special.deviance import log_ratio, magnitude
-from jaxobj._special.exact import cross_difference, difference
+from jaxobj._special.elementary import exp
+from jaxobj._special.exact import cross_difference, difference, rounded_here
+from jaxobj._special.series import exp_tail
+
+
+class Scale(NamedTuple):
+    """What normalises a row."""
+
+    top: Array
+    total: Array  # the sum of the weights
+
+    @property
+    def inverse(self) -> Array:
+        """1 / total, or 0 if no class is possible."""
+        return jnp.where(self.total == 0, 0, 1 / self.total)
 
 
 class ClassWeights(Value, abc.ABC):
     """The two forms differ only in the methods below."""
 
+    impossible: ClassVar[float]
+    """The entry of a class of probability 0."""
+    _even: ClassVar[float]
+
     def __init__(self, values: Array) -> None:
         self.values = values
 
-    @abc.abstractmethod
     def top(self) -> Array:
         """Each row's largest entry; a harmless number if no class is possible."""
+        top = self.values.max(-1, keepdims=True)
+        return jnp.where(top == self.impossible, self._even, top)
 
     @abc.abstractmethod
     def weights(self, top: Array) -> Array:
@@ -35,26 +55,29 @@ class ClassWeights(Value, abc.ABC):
         """The logarithms of `weights`."""
 
     @abc.abstractmethod
-    def compare(
-        self, top: Array, other: "ClassWeights", other_top: Array
-    ) -> tuple[Array, Array, Array]:
-        """The weights of both and log(other's / own), which is accurate when they are close."""
+    def excess(self, top: Array) -> Array:
+        """`weights` − 1, with all its digits. Only for weights above `NEAR_TOP`."""
 
     @abc.abstractmethod
-    def loss_slope(self, target: Array, gap: Array) -> Array:
+    def log_ratio(self, top: Array, other: "ClassWeights", other_top: Array) -> Array:
+        """log(other's weights / own), accurate when they are close. Both are of one form."""
+
+    @abc.abstractmethod
+    def loss_slope(self, target: Array, gap: Array, scale: Scale) -> Array:
         """The slope of −Σ target·log(probs), given an accurate gap, probs − target."""
 
     @abc.abstractmethod
-    def mean_slope(self, probs: Array, centred: Array) -> Array:
+    def mean_slope(self, probs: Array, centred: Array, scale: Scale) -> Array:
         """The slope of Σ probs·costs at fixed costs, given the costs less their mean."""
 
+    @jax.jit
     def normalized(self) -> tuple[Array, Array]:
         """Probabilities and their logarithms, in a form that is safe to differentiate.
 
         One top is held at the constant weight 1, so that its derivative is the negative sum of
         the others' and not a difference of two numbers near 1.
         """
-        index, top = class_index(self.values), self.top()
+        index, top = class_index(self.values), constant(self).top()
         first = jnp.where(self.values == top, index, index.shape[-1]).min(-1, keepdims=True)
         pivot = index == first % index.shape[-1]
         top = refined(row_sum(jnp.where(pivot, self.values, 0)), top)
@@ -64,42 +87,39 @@ class ClassWeights(Value, abc.ABC):
         return jnp.where(pivot, 1, others) / (1 + rest), log_probs
 
 
+NEAR_TOP = 0.625  # Above this a weight's logarithm is within the radius of the series.
+
+
 class Logits(ClassWeights):
     """Log-probabilities up to a constant in each row."""
 
-    def top(self) -> Array:
-        top = row_max(self.values)
-        return jnp.where(top == -jnp.inf, 0, top)
+    impossible, _even = -jnp.inf, 0
 
     def weights(self, top: Array) -> Array:
-        return jnp.exp(self.values - top)
+        return exp(self.values - top)
 
     def log_weights(self, top: Array) -> Array:
         return self.values - top
 
-    def compare(
-        self, top: Array, other: ClassWeights, other_top: Array
-    ) -> tuple[Array, Array, Array]:
-        high, low = difference(other.values, self.values)
-        offset = difference(other_top, top)
-        log_ratio = (high - offset.high) + (low - offset.low)
-        # Subtracting a distant top rounds, and a difference of two weights would magnify that.
-        own, others = difference(self.values, top), difference(other.values, other_top)
-        return jnp.exp(own.high) * (1 + own.low), jnp.exp(others.high) * (1 + others.low), log_ratio
+    def excess(self, top: Array) -> Array:
+        return self.log_weights(top) + exp_tail(self.log_weights(top))
 
-    def loss_slope(self, target: Array, gap: Array) -> Array:
+    def log_ratio(self, top: Array, other: ClassWeights, other_top: Array) -> Array:
+        offset = difference(other_top, top)
+        moved = difference(other.values, offset.high)
+        return (rounded_here(moved.high - self.values) + moved.low) - offset.low
+
+    def loss_slope(self, target: Array, gap: Array, scale: Scale) -> Array:
         return refined(self.normalized()[0] - target, gap)
 
-    def mean_slope(self, probs: Array, centred: Array) -> Array:
+    def mean_slope(self, probs: Array, centred: Array, scale: Scale) -> Array:
         return probs * centred
 
 
 class Probs(ClassWeights):
     """Probabilities up to a factor in each row."""
 
-    def top(self) -> Array:
-        top = row_max(self.values)
-        return jnp.where(top == 0, 1, top)
+    impossible, _even = 0, 1
 
     def weights(self, top: Array) -> Array:
         ratio = divide(self.values, top)  # An accelerator's x / x need not be exactly 1.
@@ -108,20 +128,36 @@ class Probs(ClassWeights):
     def log_weights(self, top: Array) -> Array:
         return log_ratio(magnitude(self.values), magnitude(top))
 
-    def compare(
-        self, top: Array, other: ClassWeights, other_top: Array
-    ) -> tuple[Array, Array, Array]:
+    def excess(self, top: Array) -> Array:
+        return (self.values - top) * (1 / top)
+
+    def log_ratio(self, top: Array, other: ClassWeights, other_top: Array) -> Array:
         # Scaling by a power of 2 is exact, and keeps the cross products in range.
         (x_top, x_power), (y_top, y_power) = jnp.frexp(top), jnp.frexp(other_top)
         x = self.values * jnp.ldexp(jnp.ones_like(top), -x_power)
         y = other.values * jnp.ldexp(jnp.ones_like(top), -y_power)
         gap = cross_difference(y, x_top, x, y_top)
-        return x / x_top, y / y_top, log_ratio(magnitude(y * x_top), magnitude(x * y_top), gap)
+        return log_ratio(magnitude(y * x_top), magnitude(x * y_top), gap)
 
-    def loss_slope(self, target: Array, gap: Array) -> Array:
-        at_zero = divide_or_zero(jnp.ones_like(gap), row_sum(self.values))
+    def loss_slope(self, target: Array, gap: Array, scale: Scale) -> Array:
+        at_zero = self._per_sum(scale)
         plain = at_zero - divide_or_zero(target, self.values)
         return refined(plain, jnp.where(self.values == 0, at_zero, gap / self.values))
 
-    def mean_slope(self, probs: Array, centred: Array) -> Array:
-        return divide_or_zero(centred, row_sum(self.values))
+    def mean_slope(self, probs: Array, centred: Array, scale: Scale) -> Array:
+        return centred * self._per_sum(scale)
+
+    def _per_sum(self, scale: Scale) -> Array:
+        total = refined(row_sum(self.values), scale.top * scale.total)
+        return divide_or_zero(jnp.ones_like(total), total)
+
+
+def class_index(values: Array) -> Array:
+    """The index along the last axis, with the rank of `values`."""
+    shape = (1,) * (values.ndim - 1) + values.shape[-1:]
+    return lax.broadcasted_iota(jnp.int32, shape, values.ndim - 1)
+
+
+def row_sum(values: Array) -> Array:
+    """The sum over the last axis, which is kept."""
+    return values.sum(-1, keepdims=True)

@@ -1,156 +1,181 @@
-"""A function of each token, and its gradient, computed a tile of tokens at a time.
+"""A weighted sum over tokens, whose gradient is formed while each tile is at hand.
 
-Reverse mode would store every tile's intermediates, and recomputing them costs a matrix product.
-So the forward pass forms the gradient at once, as if every token's cotangent were 1. A token's
-own gradient is rescaled afterwards. So is that of the shared weights, when the tokens' cotangents
-turn out equal, as they do under a sum or a mean; only otherwise is it computed again.
+The sum is one number, so its cotangent can only scale that gradient, and no tile is needed twice.
+The tokens that have weight are taken first, and the rest not at all.
 """
 
 import functools
-import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.sharding import NamedSharding, PartitionSpec
+from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from jaxobj._core.arrays import working_dtype
-from jaxobj._kernels.rows import window
+from jaxobj._core.arrays import is_float
+from jaxobj._core.reduction import weighted_sum
+from jaxobj._kernels import platform
+from jaxobj._kernels.tokens import Arrays, Tiling, by_group
 
-Arrays = list[Array]
-Function = Callable[[Arrays, Arrays], Array]
+_Slopes = dict[int, Array]  # by the position of their array
+_OfTile = Callable[[Arrays, Arrays, Array], tuple[Array, Any]]
 
 
-def map_tokens(function: Function, tokens: Arrays, shared: Arrays, rank: int, tile: int) -> Array:
-    """`function(tokens, shared)`, which gives one value for each token, in tiles.
+class _Sweep(NamedTuple):
+    function: _OfTile
+    tile: int
+    passed: int  # The shared arrays after these are those that the function captures.
+    in_step: bool  # A group of nothing but padding runs on stand-ins, to keep step with others.
 
-    The first `rank` axes of the arrays in `tokens` index the tokens, and `function` must accept
-    any number of such axes. A token whose value is not finite must have zero gradient.
-    """
-    layouts = [jax.typeof(x).sharding for x in tokens + shared]
-    if not any(any(layout.spec) for layout in layouts):
-        return _map_groups(function, tokens, shared, rank, tile)
-    # An explicit mesh wants a layout named for every reshape, so leave those to the compiler.
-    mesh = next(layout.mesh for layout in layouts if any(layout.spec))
-    by_token = (tuple(layout.spec)[:rank] for layout in layouts[: len(tokens)])
-    automatic: Any = jax.sharding.auto_axes(
-        functools.partial(_map_groups, function, rank=rank, tile=tile),
-        axes=mesh.explicit_axes,
-        out_sharding=NamedSharding(mesh, PartitionSpec(*next(filter(any, by_token), ()))),
+
+def sum_tokens(call: Tiling, weights: Array | None, factor: Array) -> tuple[Array, Any]:
+    """factor·Σ weights·values, and each token's aux, where the call returns `(values, aux)`."""
+    tokens = call.tokens if weights is None else [*call.tokens, weights]
+    groups = platform.Groups(call.batch, tokens, call.shared)
+    tokens, shared = [*map(groups.split, tokens)], [*map(groups.share, [*call.shared, factor])]
+    tile, live, longest = call.tile(groups.length), None, None
+    if weights is not None:
+        live = _needed(tokens[-1])
+        longest = platform.most_on_any_device(live.sum(-1).max())
+
+    def of_tile(tokens: Arrays, shared: Arrays, filled: Array) -> tuple[Array, Any]:
+        own = filled if weights is None else _only(filled, tokens[-1])
+        values, aux = call.function(tokens, shared)
+        total = weighted_sum(values, own)
+        aux = jax.tree.map(lambda x: _only(own != 0, lax.stop_gradient(x)), aux)
+        return total * shared[-1].astype(total.dtype), aux
+
+    def one_group(tokens: Arrays, shared: Arrays, live: Array | None) -> tuple[Array, Any]:
+        pieces = [x[jnp.zeros(tile, int)] for x in tokens]
+        filled = jnp.arange(tile) < (tile if live is None else live.sum())
+        closed, captured = _closed(of_tile, pieces, shared, filled)
+        sweep = _Sweep(closed, tile, len(shared), groups.count > 1 or bool(platform.manual_axes()))
+        return _total(sweep, tokens, shared + captured, live, longest)
+
+    totals, aux = by_group(one_group, groups.count, tokens, shared, live)
+    return totals.sum(), jax.tree.map(groups.join, aux)
+
+
+def _closed(function: _OfTile, *example: Any) -> tuple[_OfTile, Arrays]:
+    """The function, with all that it captures as further shared arrays; and those arrays."""
+    program, shapes = jax.make_jaxpr(function, return_shape=True)(*example)
+    jaxpr, count = program.jaxpr, len(example[1])
+
+    def closed(tokens: Arrays, shared: Arrays, filled: Array) -> Any:
+        evaluate = jax.core.eval_jaxpr  # pyright: ignore[reportAttributeAccessIssue]
+        found = evaluate(jaxpr, shared[count:], *tokens, *shared[:count], filled)
+        return jax.tree.unflatten(jax.tree.structure(shapes), found)
+
+    return closed, list(program.consts)
+
+
+@jax.custom_jvp
+def _needed(weights: Array) -> Array:
+    """The tokens to compute: all, if the weights are being differentiated."""
+    return weights != 0
+
+
+@_needed.defjvp
+def _needed_jvp(primals: tuple[Array], tangents: Any) -> tuple[Array, Any]:
+    every = jnp.ones_like(primals[0], bool)
+    return every, zero_from_primal(every)
+
+
+def _only(rows: Array, x: Array) -> Array:
+    return jnp.where(jnp.expand_dims(rows, range(1, x.ndim)), x, jnp.zeros_like(x))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _total(sweep: _Sweep, *arguments: Any) -> Any:
+    return _run(sweep, [], [], *arguments)[:2]
+
+
+@functools.partial(_total.defjvp, symbolic_zeros=True)
+def _total_jvp(sweep: _Sweep, primals: Any, tangents: Any) -> Any:
+    tokens, shared, live, _ = primals
+    in_tokens, in_shared = (
+        [i for i, t in enumerate(x) if not isinstance(t, SymbolicZero)] for x in tangents[:2]
     )
-    return automatic(tokens, shared)
+    if platform.manual_axes() and any(i >= sweep.passed for i in in_shared):
+        # A captured value's gradient would add up over devices before each one's cotangent is
+        # known. So leave this to JAX, which computes each tile again.
+        def total(own: _Slopes, common: _Slopes) -> Any:
+            return _run(
+                sweep, [], [], _updated(tokens, own), _updated(shared, common), *primals[2:]
+            )[:2]
+
+        at, along = (_chosen(x[0], x[1], in_tokens, in_shared) for x in (primals, tangents))
+        return jax.jvp(total, at, along)
+    value, aux, own, common = _run(sweep, in_tokens, in_shared, *primals)
+    if live is not None and sweep.in_step:
+        common = {i: jnp.where(live.any(), x, 0) for i, x in common.items()}
+    change = jnp.zeros_like(value)
+    for slopes, steps in zip((own, common), tangents, strict=False):
+        for i, slope in slopes.items():
+            change += (slope.astype(value.dtype) * steps[i].astype(value.dtype)).sum()
+    return (value, aux), (change, zero_from_primal(aux, symbolic_zeros=True))
 
 
-def _map_groups(function: Function, tokens: Arrays, shared: Arrays, rank: int, tile: int) -> Array:
-    batch = tokens[0].shape[:rank]
-    # Each device's tokens are one group, and a tile takes some from every group, so that under
-    # data-parallel sharding no token leaves its device.
-    manual = bool(jax.sharding.get_abstract_mesh().manual_axes)
-    groups = 1 if manual else math.gcd(math.prod(batch), jax.device_count())
-    if math.prod(batch) <= groups * tile:
-        return function(tokens, shared)
-    tokens = [x.reshape(groups, -1, *x.shape[rank:]) for x in tokens]
-    count = -(-tokens[0].shape[1] // tile)
-    tile = min(tile, -(-tokens[0].shape[1] // (16 * count)) * 16)  # Even tiles overlap less.
-    if manual:
-        # Make every input vary over the mesh now, so that no collective lands inside a loop.
-        varying = functools.reduce(
-            jnp.logical_and, [jnp.ones_like(x, bool, ()) for x in tokens + shared]
-        )
-        tokens, shared = jax.tree.map(lambda x: x * varying.astype(x.dtype), (tokens, shared))
-    return jnp.reshape(_map(function, tile, tokens, shared), batch)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _map(function: Function, tile: int, tokens: Arrays, shared: Arrays) -> Array:
-    return _sweep(function, tile, tokens, shared, {}, {})[0]
-
-
-def _forward(function: Function, tile: int, tokens: list[Any], shared: list[Any]) -> Any:
-    own = {i: jnp.zeros_like(x.value) for i, x in enumerate(tokens) if x.perturbed}
-    totals = {
-        i: jnp.zeros_like(x.value, working_dtype(x.value))
-        for i, x in enumerate(shared)
-        if x.perturbed
-    }
-    tokens, shared = [x.value for x in tokens], [x.value for x in shared]
-    values, own, totals = _sweep(function, tile, tokens, shared, own, totals)
-    return values, (tokens, shared, own, totals, jnp.isfinite(values))
-
-
-def _backward(function: Function, tile: int, saved: Any, cotangent: Any) -> Any:
-    tokens, shared, own, totals, live = saved
-    if not isinstance(cotangent, Array):  # a symbolic zero
-        return [None] * len(tokens), [None] * len(shared)
-    factor = jnp.where(live, cotangent, -jnp.inf).max()
-    equal = live.any() & jnp.where(live, cotangent == factor, True).all()
-    totals = {i: x * jnp.where(equal, factor, 0).astype(x.dtype) for i, x in totals.items()}
-    if totals:
-        totals = _sweep(function, tile, tokens, shared, {}, totals, cotangent, equal)[2]
-    own = {i: _rescale(x, cotangent, tile) for i, x in own.items()}
-    return tuple(
-        [found[i].astype(x.dtype) if i in found else None for i, x in enumerate(arrays)]
-        for found, arrays in ((own, tokens), (totals, shared))
-    )
-
-
-_map.defvjp(_forward, _backward, symbolic_zeros=True)
-
-
-def _rescale(gradient: Array, cotangent: Array, tile: int) -> Array:
-    """Scales each token's gradient. In a loop, because XLA then works in place."""
-
-    def step(index: Array, gradient: Array) -> Array:
-        start, fresh = window(index, tile, gradient.shape[1])
-        piece, factor = (lax.dynamic_slice_in_dim(x, start, tile, 1) for x in (gradient, cotangent))
-        factor = jnp.where(fresh[None], factor, 1)
-        piece = piece.astype(factor.dtype) * jnp.expand_dims(factor, range(2, piece.ndim))
-        return lax.dynamic_update_slice_in_dim(gradient, piece.astype(gradient.dtype), start, 1)
-
-    return lax.fori_loop(0, -(-gradient.shape[1] // tile), step, gradient)
-
-
-def _sweep(
-    function: Function,
-    tile: int,
+def _run(
+    sweep: _Sweep,
+    in_tokens: list[int],
+    in_shared: list[int],
     tokens: Arrays,
     shared: Arrays,
-    own: dict[int, Array],
-    totals: dict[int, Array],
-    cotangent: Array | None = None,
-    skip: Array | None = None,
-) -> tuple[Array, dict[int, Array], dict[int, Array]]:
-    """The values. The tokens' gradients are written to `own`, the shared added to `totals`."""
-    length = tokens[0].shape[1]
-    count = -(-length // tile)
+    live: Array | None,
+    longest: Array | None,
+) -> tuple[Array, Any, _Slopes, _Slopes]:
+    """The total, the aux, and the gradients in the tokens' and shared arrays that are listed."""
+    length, tile = tokens[0].shape[0], sweep.tile
+    count = length if live is None else live.sum()
+    order = jnp.arange(length) if live is None else jnp.argsort(~live)
 
-    def step(index: Array, state: Any) -> Any:
-        values, own, totals = state
-        # The last tile overlaps its neighbour. It goes first, and the neighbour overwrites it.
-        start, fresh = window(count - 1 - index, tile, length)
-        pieces = [lax.dynamic_slice_in_dim(x, start, tile, 1) for x in tokens]
+    def visit(start: Array) -> tuple[Array, tuple[Any, _Slopes], tuple[Array, _Slopes]]:
+        # Spare slots repeat the first token, so padding is never read, whatever it holds.
+        slots = start + jnp.arange(tile)
+        filled = slots < count
+        rows = order[jnp.where(filled, slots, 0)]
+        pieces = [x[rows] for x in tokens]
+        if live is not None and sweep.in_step:
+            pieces = [
+                jnp.where(count > 0, x, jnp.ones_like(x)) if is_float(x) else x for x in pieces
+            ]
 
-        def of(some_tokens: dict[int, Array], some_shared: dict[int, Array]) -> Array:
-            # With one token axis the gradient's matrix products need no transposed copy.
-            flat = [lax.collapse(some_tokens.get(i, x), 0, 2) for i, x in enumerate(pieces)]
-            found = function(flat, [some_shared.get(i, x) for i, x in enumerate(shared)])
-            return found.reshape(-1, tile)
+        def of(own: _Slopes, common: _Slopes) -> tuple[Array, Any]:
+            return sweep.function(_updated(pieces, own), _updated(shared, common), filled)
 
-        found, pull = jax.vjp(of, {i: pieces[i] for i in own}, {i: shared[i] for i in totals})
-        seed = jnp.ones_like(found)
-        if cotangent is not None:
-            seed = lax.dynamic_slice_in_dim(cotangent, start, tile, 1)
-        in_tokens, in_shared = pull(jnp.where(fresh[None], seed, 0))
-        values, own = jax.tree.map(
-            lambda whole, piece: lax.dynamic_update_slice_in_dim(whole, piece, start, 1),
-            (values, own),
-            (found, in_tokens),
-        )
-        return values, own, {i: x + in_shared[i].astype(x.dtype) for i, x in totals.items()}
+        moving = _chosen(pieces, shared, in_tokens, in_shared)
+        (total, aux), (own, common) = jax.value_and_grad(of, (0, 1), has_aux=True)(*moving)
+        wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), common)
+        return jnp.where(filled, rows, length), (aux, own), (total, wide)
 
-    dtype = jax.eval_shape(function, tokens, shared).dtype
-    values = jnp.zeros_like(tokens[0][(..., *[0] * (tokens[0].ndim - 2))], dtype)
-    steps = count if skip is None else jnp.where(skip, 0, count)
-    return lax.fori_loop(0, steps, step, (values, own, totals))
+    def add(state: Any, start: Array) -> Any:
+        rows, each, sums = visit(start)
+        each = jax.tree.map(lambda x, new: x.at[rows].set(new, mode="drop"), state[0], each)
+        return each, jax.tree.map(jnp.add, state[1], sums)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def step(state: Any, start: Array) -> tuple[Any, None]:
+        if longest is None:
+            return add(state, start), None
+        # A loop of unknown length would have no reverse mode, and so no second derivative.
+        return lax.cond(start < longest, add, lambda state, _: state, state, start), None
+
+    _, each, sums = jax.eval_shape(visit, 0)
+    blank = (
+        jax.tree.map(lambda x: jnp.zeros_like(x, shape=(length, *x.shape[1:])), each),
+        jax.tree.map(jnp.zeros_like, sums),
+    )
+    ((aux, own), (total, common)), _ = lax.scan(step, blank, jnp.arange(0, length, tile))
+    return total, aux, own, common
+
+
+def _chosen(tokens: Arrays, shared: Arrays, *positions: list[int]) -> tuple[_Slopes, ...]:
+    return tuple(
+        {i: x[i] for i in some} for x, some in zip((tokens, shared), positions, strict=True)
+    )
+
+
+def _updated(arrays: Arrays, new: _Slopes) -> Arrays:
+    return [new.get(i, x) for i, x in enumerate(arrays)]

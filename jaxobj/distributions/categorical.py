@@ -1,18 +1,20 @@
 """The categorical distribution."""
 
-import math
+import functools
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
-from jaxobj._core.arrays import as_float, with_rank, working_dtype
+from jaxobj._core.arrays import as_float, working_dtype
 from jaxobj._core.checks import NON_NEGATIVE, class_mask, exactly_one
-from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._core.types import ArrayLike
 from jaxobj._kernels import softmax
-from jaxobj._kernels.rows import pick
+from jaxobj._kernels.rows import Rows
 from jaxobj._kernels.simplex import ClassWeights, Logits, Probs
-from jaxobj.distributions.base import on_support
-from jaxobj.distributions.classes import Classes, class_numbers
+from jaxobj.distributions.classes import Classes
 
 
 class Categorical(Classes):
@@ -29,6 +31,8 @@ class Categorical(Classes):
     Examples:
         >>> print(f"{Categorical(logits=[20.0, 0.0, -1.0]).log_prob(0):.3e}")
         -2.819e-09
+        >>> print(Categorical(probs=[1, 3, 4], where=[True, True, False]).probs)
+        [0.25 0.75 0.  ]
     """
 
     event_ndims = {"logits": 1, "probs": 1, "where": 1}
@@ -41,8 +45,10 @@ class Categorical(Classes):
         where: ArrayLike | None = None,
     ) -> None:
         exactly_one("Categorical", logits=logits, probs=probs)
-        self.logits = None if logits is None else as_float(logits, "logits")
-        self.probs = None if probs is None else as_float(probs, "probs")
+        self._store(
+            logits=None if logits is None else as_float(logits, "logits"),
+            probs=None if probs is None else as_float(probs, "probs"),
+        )
         if not self._values.ndim or not self.num_classes:
             raise ValueError(
                 f"Categorical needs classes on a last axis, but got shape {self._values.shape}. "
@@ -55,31 +61,36 @@ class Categorical(Classes):
         return self._values.shape[-1]
 
     @property
+    def logits(self) -> Array:
+        """The logits as they were given, or else the logarithms of `probs`."""
+        logits = self._given("logits")
+        return self._normalized()[1] if logits is None else logits
+
+    @property
+    def log_normalizer(self) -> Array:
+        """The log-sum-exp of the possible classes' `logits`: what a z-loss squares."""
+        return _log_normalizer(self)
+
+    @property
     def _values(self) -> Array:
-        values = self.probs if self.logits is None else self.logits
-        assert values is not None
-        return values
+        logits = self._given("logits")
+        return self._given("probs") if logits is None else logits
 
-    def _rows(self, batch: Shape) -> ClassWeights:
-        values = self._values
-        if self.where is not None:
-            impossible = 0 if self.logits is None else -jnp.inf
-            values = jnp.where(self.where, values, impossible)
-        values = jnp.broadcast_to(values, (*batch, self.num_classes))
-        return Probs(NON_NEGATIVE.or_nan(values)) if self.logits is None else Logits(values)
+    def _rows(self, dtype: np.dtype) -> Rows:
+        form = Probs if self._given("logits") is None else Logits
+        return Partial(functools.partial(_read, form, dtype), self._values, self.where)
 
-    def log_prob(self, x: ArrayLike) -> Array:
-        return super().log_prob(x).astype(working_dtype(self))
 
-    def log_density(self, x: Array) -> Array:
-        batch = jnp.broadcast_shapes(self.batch_shape, x.shape)
-        labels = jnp.broadcast_to(class_numbers(x, self.num_classes), batch)[..., None]
-        if math.prod(batch) == math.prod(self.batch_shape):
-            log_prob = -softmax.label_cross_entropy(self._rows(batch), labels)
-            return jnp.where(jnp.isnan(x), jnp.nan, log_prob)
-        # Many labels share a row, so normalise it once and look them up.
-        rows = with_rank(self._rows(self.batch_shape), labels.ndim)
-        log_prob = pick(rows.normalized()[1], jnp.maximum(labels, 0))[..., 0]
-        empty = (rows.weights(rows.top()) == 0).all(-1)
-        inside = (labels[..., 0] >= 0) & (log_prob != -jnp.inf) & ~empty
-        return on_support(log_prob, inside, jnp.isnan(x) | empty)
+def _read(
+    form: type[ClassWeights], dtype: np.dtype, values: Array, where: Array | None
+) -> ClassWeights:
+    values = values.astype(dtype)
+    values = values if where is None else jnp.where(where, values, form.impossible)
+    return form(NON_NEGATIVE.or_nan(values) if form is Probs else values)
+
+
+@jax.jit
+def _log_normalizer(q: Categorical) -> Array:
+    logits = Categorical(logits=q.logits, where=q.aligned().where)
+    dtype = working_dtype(q)
+    return softmax.log_normalizer(logits.aligned()._rows(dtype), jnp.zeros((), dtype))

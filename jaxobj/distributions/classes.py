@@ -2,20 +2,20 @@
 
 import abc
 
+import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
+from jaxobj._core.derivatives import constant
+from jaxobj._kernels.simplex import class_index, row_sum
 
-from jaxobj._core.arrays import promote
-from jaxobj._core.types import Shape
-from jaxobj._kernels import softmax
-from jaxobj._kernels.simplex import ClassWeights
-from jaxobj.distributions.base import Distribution
-from jaxobj.distributions.registry import (
-    register_cross_entropy,
-    register_entropy,
-    register_kl,
-)
+from jaxobj._core.arrays import promote, with_rank, working_dtype
+from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._kernels import divergences, softmax
+from jaxobj._kernels.lookup import look_up
+from jaxobj._kernels.rows import Rows
+from jaxobj.distributions.base import Distribution, on_support
+from jaxobj.distributions.registry import JS, register_cross_entropy, register_entropy, register_kl
 
 
 class Classes(Distribution):
@@ -28,11 +28,46 @@ class Classes(Distribution):
     def num_classes(self) -> int:
         """The number of classes."""
 
-    @abc.abstractmethod
-    def _rows(self, batch: Shape) -> ClassWeights: ...
+    @property
+    def probs(self) -> Array:
+        """The probability of each class: normalised, and 0 for an impossible one."""
+        return self._normalized()[0]
 
-    def _batch_with(self, q: Distribution) -> Shape:
-        return np.broadcast_shapes(self.batch_shape, q.batch_shape)
+    @property
+    def mode(self) -> Array:
+        """The likeliest possible class; the first, if several tie; −1 if none is possible."""
+        return _mode(self)
+
+    @property
+    def mean(self) -> Array:
+        """The mean of the class numbers."""
+        return self._moments()[0]
+
+    @property
+    def variance(self) -> Array:
+        """The variance of the class numbers."""
+        return self._moments()[1]
+
+    def draw(self, key: Array, shape: Shape) -> Array:
+        """Class numbers, as integers; −1 where no class is possible."""
+        return self._quantile(1 - jax.random.uniform(key, shape, working_dtype(self)))
+
+    def log_prob(self, x: ArrayLike) -> Array:
+        # Class numbers held as floats have no say in the precision of the result.
+        return super().log_prob(x).astype(working_dtype(self))
+
+    def log_density(self, x: Array) -> Array:
+        rows, labels = self._rows(working_dtype(self)), class_numbers(x, self.num_classes)
+        batch = jnp.broadcast_shapes(self.batch_shape, x.shape)
+        if batch == self.batch_shape:
+            log_prob = -softmax.label_cross_entropy(rows, labels[..., None])
+            return jnp.where(jnp.isnan(x), jnp.nan, log_prob)
+        # Many labels share a row, so normalise it once and look them up.
+        q = rows()
+        log_prob = look_up(q.normalized()[1], jnp.maximum(labels, 0))
+        empty = (q.values == q.impossible).all(-1)
+        inside = (labels >= 0) & (log_prob != -jnp.inf) & ~empty
+        return on_support(log_prob, inside, jnp.isnan(x) | empty)
 
     def check_observation(self, shape: Shape) -> None:
         if self.batch_shape and shape == (*self.batch_shape, self.num_classes):
@@ -51,20 +86,67 @@ class Classes(Distribution):
             )
         super().check_pair(q)
 
+    @abc.abstractmethod
+    def _rows(self, dtype: np.dtype) -> Rows:
+        """The class weights of `aligned` distributions, to be read in this dtype."""
+
+    @jax.jit
+    def _normalized(self) -> tuple[Array, Array]:
+        q = self.aligned()._rows(working_dtype(self))()
+        empty = (q.values == q.impossible).all(-1, keepdims=True)
+        return jax.tree.map(lambda x: jnp.where(empty, jnp.nan, x), q.normalized())
+
+    @jax.jit
+    def _moments(self) -> tuple[Array, Array]:
+        probs = self._normalized()[0]
+        numbers = class_index(probs).astype(probs.dtype)
+        mean = row_sum(probs * numbers)
+        return mean[..., 0], (probs * jnp.square(numbers - mean)).sum(-1)
+
+    def _quantile(self, share: Array) -> Array:
+        """The first class at which the cumulative probability reaches a share in (0, 1]."""
+        q = constant(self._rows(share.dtype)())
+        weights = q.weights(q.top())
+        # A parallel sum may creep up across an impossible class, which could then be drawn.
+        below = lax.cummax(jnp.where(weights == 0, 0, weights.cumsum(-1)), weights.ndim - 1)
+        find = jnp.vectorize(jnp.searchsorted, signature="(k),()->()")
+        return jnp.where(below[..., -1] > 0, find(below, share * below[..., -1]), -1)
+
+    def _cast(self, x: Array, dtype: np.dtype) -> Array:
+        return jnp.asarray(x)  # The kernels widen a tile at a time.
+
 
 @register_entropy(Classes)
 def class_entropy(p: Classes) -> Array:
-    return softmax.entropy(p._rows(p.batch_shape))
+    """The entropy of any aligned distribution over classes."""
+    return softmax.entropy(p._rows(working_dtype(p)))
 
 
 @register_cross_entropy(Classes, Classes)
 def _cross_entropy(p: Classes, q: Classes) -> Array:
-    return softmax.cross_entropy(p._rows(p._batch_with(q)), q._rows(p._batch_with(q)))
+    return divergences.cross_entropy(*_both_rows(p, q))
 
 
 @register_kl(Classes, Classes)
 def class_kl(p: Classes, q: Classes) -> Array:
-    return softmax.kl_divergence(p._rows(p._batch_with(q)), q._rows(p._batch_with(q)))
+    """The KL between any two aligned distributions over classes."""
+    return divergences.kl_divergence(*_both_rows(p, q))
+
+
+@JS.register(Classes, Classes)
+def _js_divergence(p: Classes, q: Classes, *, weight: Array) -> Array:
+    column = with_rank(weight.astype(working_dtype((p, q))), len(p.batch_shape))[..., None]
+    return divergences.js_divergence(*_both_rows(p, q), column)
+
+
+@jax.jit
+def _mode(q: Classes) -> Array:
+    return softmax.first_top(q.aligned()._rows(working_dtype(q)))
+
+
+def _both_rows(p: Classes, q: Classes) -> tuple[Rows, Rows]:
+    dtype = working_dtype((p, q))
+    return p._rows(dtype), q._rows(dtype)
 
 
 def class_numbers(labels: Array, num_classes: int) -> Array:

@@ -78,7 +78,7 @@ class Empirical(Distribution):
         queries = x.reshape(math.prod(batch), math.prod(self.event_shape))
         masses, outcome = self._masses(queries)
         log_prob = (
-            Categorical(probs=masses)._rows(()).normalized()[1][outcome[self.samples.shape[0] :]]
+            Categorical(probs=masses).log_prob(outcome[self.samples.shape[0] :])
         )
         missing = jnp.isnan(queries).any(-1) | (masses == 0).all()
         return on_support(log_prob, (log_prob != -jnp.inf) & ~missing, missing).reshape(batch)

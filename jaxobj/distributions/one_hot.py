@@ -1,21 +1,23 @@
 """Class labels as a target distribution."""
 
-from typing import Any
+import functools
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
+from jax.tree_util import Partial
 
-from jaxobj._core.arrays import as_array, with_rank, working_dtype
+from jaxobj._core.arrays import as_array, working_dtype
 from jaxobj._core.checks import UNIT_INTERVAL, class_mask, fits, whole_number
 from jaxobj._core.derivatives import times
-from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._core.types import ArrayLike
 from jaxobj._kernels import softmax
-from jaxobj._kernels.rows import class_index, pick
-from jaxobj._kernels.simplex import ClassWeights, Probs
+from jaxobj._kernels.platform import pick
+from jaxobj._kernels.rows import Rows
+from jaxobj._kernels.simplex import Probs, class_index
 from jaxobj._special.deviance import magnitude
 from jaxobj.distributions.base import Distribution
-from jaxobj.distributions.categorical import Categorical
-from jaxobj.distributions.classes import Classes, class_numbers
+from jaxobj.distributions.classes import Classes, class_kl, class_numbers
 from jaxobj.distributions.registry import (
     register_cross_entropy,
     register_entropy,
@@ -36,7 +38,7 @@ class OneHot(Classes):
         where: True for the possible classes.
 
     Examples:
-        >>> from jaxobj import cross_entropy
+        >>> from jaxobj import Categorical, cross_entropy
         >>> target = OneHot(0, 3, smoothing=0.1)
         >>> print(f"{cross_entropy(target, Categorical(logits=[2.0, 0.0, -1.0])):.4f}")
         0.3365
@@ -73,64 +75,60 @@ class OneHot(Classes):
             q.check_observation(self.labels.shape)
         super().check_pair(q)
 
-    def log_density(self, x: Array) -> Array:
-        dense = self._rows(self.batch_shape, working_dtype(self))
-        return Categorical(probs=dense.values).log_density(x)
-
-    def _columns(self, batch: Shape) -> tuple[Array, Array | None, Array | None]:
+    def _columns(self, dtype: np.dtype) -> tuple[Array, Array | None, Array | None]:
         """The labels (−1 if impossible), smoothing and mask, shaped to stand beside rows."""
-        labels = jnp.broadcast_to(class_numbers(self.labels, self.num_classes), batch)[..., None]
+        labels = class_numbers(self.labels, self.num_classes)[..., None]
         smoothing = spread = None
         if self.smoothing is not None:
-            smoothing = jnp.broadcast_to(UNIT_INTERVAL.or_nan(self.smoothing), batch)[..., None]
+            smoothing = UNIT_INTERVAL.or_nan(self.smoothing.astype(dtype))[..., None]
         if self.where is not None:
-            spread = with_rank(self.where, labels.ndim)
-            spread = jnp.broadcast_to(spread, (*spread.shape[:-1], self.num_classes))
+            spread = jnp.broadcast_to(self.where, (*self.where.shape[:-1], self.num_classes))
             labels = jnp.where(pick(spread.astype("int8"), jnp.maximum(labels, 0)) > 0, labels, -1)
         return labels, smoothing, spread
 
-    def _rows(self, batch: Shape, dtype: Any = None) -> ClassWeights:
-        """Dense probabilities, for the rare uses that need them. All 0 for an impossible label."""
-        labels, smoothing, spread = self._columns(batch)
-        every = jnp.ones((1,) * len(batch) + (self.num_classes,), bool)
-        probs = (class_index(every) == labels).astype(dtype or working_dtype(self))
-        if smoothing is not None:
-            even = (every if spread is None else spread).astype(probs.dtype)
-            even /= even.sum(-1, keepdims=True).clip(1)
-            probs = jnp.where(labels < 0, 0, (1 - smoothing) * probs + smoothing * even)
-        return Probs(probs)
+    def _rows(self, dtype: np.dtype) -> Rows:
+        return Partial(functools.partial(_read, self.num_classes, dtype), *self._columns(dtype))
 
-    def _on_labels(self, value: Array, labels: Array) -> Array:
-        value = jnp.where(labels[..., 0] < 0, jnp.inf, value)
+    def _on_labels(self, value: Array) -> Array:
+        value = jnp.where(self._columns(value.dtype)[0][..., 0] < 0, jnp.inf, value)
         return jnp.where(jnp.isnan(self.labels), jnp.nan, value)
 
 
 @register_entropy(OneHot)
 def _entropy(p: OneHot) -> Array:
-    labels, smoothing, spread = p._columns(p.batch_shape)
     dtype = working_dtype(p)
+    _, smoothing, spread = p._columns(dtype)
     if smoothing is None:
-        return p._on_labels(jnp.zeros(p.batch_shape, dtype), labels)
+        return p._on_labels(jnp.zeros(p.batch_shape, dtype))
     count = p.num_classes if spread is None else spread.sum(-1, keepdims=True).clip(1)
     each = smoothing / jnp.asarray(count, dtype)
     moved = smoothing - each
     entropy = -times(moved, magnitude(each).log) - (1 - moved) * jnp.log1p(-moved)
-    return p._on_labels(entropy[..., 0], labels)
+    return p._on_labels(entropy[..., 0])
 
 
 @register_cross_entropy(OneHot, Classes)
 def _cross_entropy(p: OneHot, q: Classes) -> Array:
-    batch = p._batch_with(q)
     if p.smoothing is None and p.where is None:
         return -q.log_density(p.labels)
-    value = softmax.label_cross_entropy(q._rows(batch), *p._columns(batch))
+    dtype = working_dtype((p, q))
+    value = softmax.label_cross_entropy(q._rows(dtype), *p._columns(dtype))
     return jnp.where(jnp.isnan(p.labels), jnp.nan, value)
 
 
 @register_kl(OneHot, Classes)
 def _kl_divergence(p: OneHot, q: Classes) -> Array:
-    if p.smoothing is None:
-        return _cross_entropy(p, q)
-    batch = p._batch_with(q)
-    value = softmax.kl_divergence(p._rows(batch), q._rows(batch))
-    return p._on_labels(value, p._columns(batch)[0])
+    return _cross_entropy(p, q) if p.smoothing is None else p._on_labels(class_kl(p, q))
+
+
+def _read(
+    classes: int, dtype: np.dtype, labels: Array, smoothing: Array | None, spread: Array | None
+) -> Probs:
+    """The probabilities, which are all 0 for an impossible label."""
+    every = jnp.ones((1,) * (labels.ndim - 1) + (classes,), bool)
+    probs = (class_index(every) == labels).astype(dtype)
+    if smoothing is not None:
+        even = (every if spread is None else spread).astype(dtype)
+        even /= even.sum(-1, keepdims=True).clip(1)
+        probs = jnp.where(labels < 0, 0, (1 - smoothing) * probs + smoothing * even)
+    return Probs(probs)

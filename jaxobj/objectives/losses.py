@@ -14,6 +14,7 @@ from jaxobj._special.exact import lost_to_rounding, rounded_here
 from jaxobj.distributions.classes import class_numbers
 from jaxobj.distributions.linear_categorical import LinearCategorical
 from jaxobj.distributions.padding import is_built_in, replace_padding
+from jaxobj.distributions.streamed import streamed_nll
 from jaxobj.information import self_information
 
 
@@ -32,6 +33,8 @@ def nll(
         0.1269
     """
     require_one_index({"x": x, "sample_weight": sample_weight})
+    if isinstance(q, LinearCategorical):
+        return streamed_nll(q, x, sample_weight, count)
     if sample_weight is not None:
         convert = as_exact if getattr(q, "discrete", False) is True else as_array
         x = _replace_padding(q, convert(x, "x"), as_array(sample_weight, "sample_weight"))
@@ -78,7 +81,4 @@ def _replace_padding(q: Any, x: Array, weights: Array) -> Array:
     if not is_built_in(q):
         shape = jax.eval_shape(lambda x: self_information(q, x), x).shape
         return replace_padding(q, x, jnp.not_equal(cast(Array, as_weights(weights, shape)), 0))
-    if isinstance(q, LinearCategorical) and weights.shape == x.shape and x.dtype.kind in "iu":
-        # An impossible label tells the head early that a token has no gradient.
-        return jnp.where(weights != 0, class_numbers(x, q.num_classes), -1)
     return x

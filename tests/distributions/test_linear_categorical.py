@@ -1,4 +1,4 @@
-"""The linear head, and dense rows large enough to be tiled, against plain float64 formulas."""
+"""The linear head's results for each token, against plain float64 formulas."""
 
 import functools
 
@@ -9,7 +9,6 @@ import pytest
 
 import jaxobj
 from jaxobj import Categorical, LinearCategorical, OneHot
-from jaxobj.distributions.linear_categorical import _tile
 
 BATCH, FEATURES, CLASSES = (3, 47), 5, 8209
 RNG = np.random.default_rng(0)
@@ -82,7 +81,7 @@ def assert_same(got, want, tolerance=1e-5):
 
 
 def test_the_tokens_fill_more_than_one_tile_and_no_whole_number():
-    assert np.prod(BATCH) > _tile(FEATURES, CLASSES)
+    assert np.prod(BATCH) > LinearCategorical(**PARAMS)._tokens_to_a_tile()
     assert np.prod(BATCH) % 2
 
 
@@ -213,26 +212,3 @@ def test_temporary_memory_is_flat_in_the_tokens():
 def test_a_mistaken_head_is_refused_with_its_cause(change, message):
     with pytest.raises(ValueError, match=message):
         LinearCategorical(**PARAMS | change)
-
-
-@pytest.mark.parametrize("shape", [(1051, 1001), (3, 601, 1001), (7, 151, 1001)])
-def test_tiled_dense_rows_match(shape):
-    def both(values):
-        def total(z, t):
-            found = values(z, t)
-            return sum(x.sum() for x in found), found
-
-        return jax.jit(jax.grad(total, (0, 1), has_aux=True))
-
-    def ours(z, t):
-        q, p = Categorical(logits=z), Categorical(logits=t)
-        return jaxobj.entropy(p), jaxobj.kl_divergence(p, q), jaxobj.cross_entropy(p, q)
-
-    def plain(z, t):
-        labels = np.zeros(shape[:-1], int)
-        entropy = plain_measure("entropy", t, t, labels, None)
-        kl = plain_measure("kl", z, t, labels, None)
-        return entropy, kl, entropy + kl
-
-    z, t = normal(2, *shape)
-    assert_same(both(ours)(z, t), in_float64(both(plain), z, t))

@@ -44,7 +44,8 @@ def finish(*processes):
 
 @pytest.mark.slow
 def test_the_sharded_cases_pass_on_four_devices():
-    (output,) = finish(start("pytest", "-q", "--tb=short", HERE / "sharded_cases.py", devices=4))
+    files = sorted(HERE.glob("sharded*_cases.py"))
+    (output,) = finish(start("pytest", "-q", "--tb=short", *files, devices=4))
     assert " passed" in output
 
 

@@ -1,0 +1,49 @@
+"""Loops over tiles of rows. A last tile overlaps its neighbour, so that nothing is padded."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxobj._core.types import Shape
+
+Result = TypeVar("Result")
+
+
+def over_tiles(function: Callable[..., Result], batch: Shape, rows: int, *arguments: Any) -> Result:
+    """`function(*arguments)`, on at most `rows` rows at a time.
+
+    Every array among the arguments and results has axes that broadcast to `batch`, and one more.
+    """
+    tile = []
+    for size in reversed(batch):
+        tile.insert(0, even_part(size, max(rows, 1)))
+        rows //= size
+    counts = [-(-size // part) for size, part in zip(batch, tile, strict=True)]
+
+    def one_tile(index: Array, results: Result) -> Result:
+        place = jnp.unravel_index(index, counts) if counts else ()
+        start = [*(i * part for i, part in zip(place, tile, strict=True)), jnp.zeros_like(index)]
+
+        def cut(x: Array) -> Array:  # The start is clamped, to 0 along an axis of size 1.
+            return lax.dynamic_slice(x, start, (*map(min, tile, x.shape), x.shape[-1]))
+
+        found = function(*jax.tree.map(cut, arguments))
+        return jax.tree.map(lambda x, y: lax.dynamic_update_slice(x, y, start), results, found)
+
+    results = jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *arguments))
+    return lax.fori_loop(0, math.prod(counts), one_tile, results)
+
+
+def even_part(length: int, most: int) -> int:
+    """The size of the fewest equal tiles, of at most `most` entries, that cover `length`."""
+    return -(-length // -(-length // most))
+
+
+def window(index: Array, size: int, length: int) -> tuple[Array, Array]:
+    """Where a tile starts, and which of its entries no earlier tile holds."""
+    start = jnp.minimum(index * size, length - size)
+    return start, start + jnp.arange(size, dtype=start.dtype) >= index * size

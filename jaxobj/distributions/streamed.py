@@ -1,0 +1,134 @@
+"""The mean of any function of a head's tokens, in one pass over the vocabulary."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._core.arrays import as_exact, as_float, working_dtype
+from jaxobj._core.checks import fits
+from jaxobj._core.compilation import compiled
+from jaxobj._core.data import as_data
+from jaxobj._core.reduction import as_count, as_weights, per_count, total_weight, weighted_mean
+from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._kernels.streaming import sum_tokens
+from jaxobj.distributions.linear_categorical import (
+    LinearCategorical,
+    densely,
+    heads,
+    tiled,
+    token_shape,
+)
+
+
+def streamed_mean(
+    function: Callable[..., Any],
+    *arguments: Any,
+    sample_weight: ArrayLike | None = None,
+    count: ArrayLike | None = None,
+    has_aux: bool = False,
+) -> Any:
+    """`weighted_mean(function(*arguments))`, computed a tile of tokens at a time.
+
+    The value and its gradient take three matrix products for any function and any weights, two if
+    the kernel is frozen, and one more for a frozen teacher. Tokens of zero weight are never read.
+
+    Args:
+        function: Gets each `LinearCategorical` as a tile's `Categorical`, and the other arguments
+            cut to that tile, with its tokens on one axis. It returns one value for each token, and
+            treats the tokens independently. It may close over values being differentiated.
+        *arguments: One or more `LinearCategorical`s, whose batch is the tokens; distributions,
+            arrays and trees of them, with the tokens on their leading axes; and scalars.
+        sample_weight: A weight for each token, as for `weighted_mean`.
+        count: The divisor; by default the total weight.
+        has_aux: Whether `function` also returns a tree of arrays with an entry for each token.
+            They come back whole beside the mean, without a gradient, and are 0 at a zero weight.
+
+    Examples:
+        >>> from jaxobj import LinearCategorical
+        >>> head = LinearCategorical([[1.0, 2.0], [1.0, 0.0]], [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]])
+        >>> def scores(q, labels):
+        ...     return -q.log_prob(labels), q.mode == labels
+        >>> loss, correct = streamed_mean(scores, head, [1, 2], has_aux=True)
+        >>> print(f"{loss:.4f}", correct)
+        0.9795 [ True False]
+    """
+    arguments, weights = as_data(arguments, sample_weight)
+    if not heads(arguments):
+        raise TypeError(
+            "streamed_mean needs a LinearCategorical among its arguments, not closed over. For "
+            "stored logits use weighted_mean(function(*arguments))."
+        )
+    weights = as_weights(weights, token_shape(arguments))
+    mean = compiled(functools.partial(_mean, function, has_aux=has_aux))
+    return mean(arguments, weights, as_count(count))
+
+
+def streamed_nll(
+    q: LinearCategorical, x: ArrayLike, sample_weight: ArrayLike | None, count: ArrayLike | None
+) -> Array:
+    """`nll` of a head."""
+    labels, weights = as_exact(x, "x"), sample_weight
+    q.check_observation(labels.shape)
+    if q.kernel.ndim > 2 or not fits(labels.shape, q.batch_shape):  # Labels share a token.
+        return weighted_mean(-q.log_prob(labels), sample_weight=weights, count=count)
+    return _nll(q, labels, as_weights(weights, q.batch_shape), as_count(count))
+
+
+@jax.jit
+def _nll(q: LinearCategorical, labels: Array, weights: Array | None, count: Array | None) -> Array:
+    arguments = q, jnp.broadcast_to(labels, q.batch_shape)
+    return _mean(lambda q, labels: -q.log_prob(labels), arguments, weights, count)
+
+
+def _mean(
+    function: Callable[..., Any],
+    arguments: tuple[Any, ...],
+    weights: Array | None,
+    count: Array | None,
+    has_aux: bool = False,
+) -> Any:
+    """`streamed_mean`, of arguments that are converted already."""
+    batch, dtype = token_shape(arguments), working_dtype(heads(arguments))
+
+    def checked(*tile: Any) -> tuple[Array, Any]:
+        output = function(*tile)
+        if isinstance(output, tuple) != has_aux or (has_aux and len(output) != 2):
+            raise TypeError(
+                "The function must return the tokens' values alone, or with has_aux=True the "
+                "pair (values, aux)."
+            )
+        values, aux = output if has_aux else (output, None)
+        return as_float(values, "the function's result"), jax.tree.map(jnp.asarray, aux)
+
+    def of_tile(own: list[Array], common: list[Array]) -> tuple[Array, Any]:
+        values, aux = call.function(own, common)
+        tokens = own[0].shape[:1]
+        _require_tokens("values", values.shape, tokens)
+        for x in jax.tree.leaves(aux):
+            _require_tokens("an aux", x.shape[:1], tokens)
+        return values, aux
+
+    if 0 in batch:
+        values, aux = densely(checked, *arguments)
+        mean = weighted_mean(values)
+    else:
+        call, weight = (
+            tiled(checked, arguments, batch),
+            total_weight(jnp.zeros(batch, dtype), weights),
+        )
+        factor = per_count(jnp.ones((), dtype), weight, count)
+        mean, aux = sum_tokens(call._replace(function=of_tile), weights, factor)
+    return (mean, aux) if has_aux else mean
+
+
+def _require_tokens(name: str, shape: Shape, tokens: Shape) -> None:
+    if shape != tokens:
+        raise ValueError(
+            f"For a tile of {tokens[0]} tokens the function returned {name} of shape {shape}. "
+            "Return an entry for each token: sum over the classes, and leave the mean over the "
+            "tokens to streamed_mean."
+        )

@@ -1,0 +1,139 @@
+"""A target distribution on a few classes of each row."""
+
+import functools
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.nn import softplus
+from jax.tree_util import Partial
+
+from jaxobj._core.arrays import as_array, working_dtype
+from jaxobj._core.checks import exactly_one, whole_number
+from jaxobj._core.derivatives import constant
+from jaxobj._core.types import ArrayLike
+from jaxobj._kernels import divergences, softmax
+from jaxobj._kernels.platform import pick, spread_out
+from jaxobj._kernels.rows import Rows
+from jaxobj._kernels.simplex import ClassWeights
+from jaxobj.distributions.categorical import Categorical
+from jaxobj.distributions.classes import Classes, class_entropy, class_numbers
+from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
+
+
+class TopK(Classes):
+    """A distribution on k classes of each row, such as a teacher's likeliest: a sparse target.
+
+    An entry of probability 0 is padding, whatever its index. Otherwise an index out of range makes
+    an entropy, cross-entropy or KL +inf with zero gradient, and a repeated one makes it NaN.
+
+    Args:
+        indices: Class numbers, of shape (..., k).
+        num_classes: The number of classes.
+        logits: Of the same shape. They are normalised over the k classes.
+        probs: Probabilities in place of `logits`, normalised likewise.
+
+    Examples:
+        >>> from jaxobj import kl_divergence
+        >>> teacher = TopK([2, 0], 4, probs=[0.6, 0.2])
+        >>> print(f"{kl_divergence(teacher, Categorical(probs=[0.2, 0.1, 0.6, 0.1])):.4f}")
+        0.2231
+    """
+
+    event_ndims = {"indices": 1}
+    static_fields = ("_num_classes",)
+
+    def __init__(
+        self,
+        indices: ArrayLike,
+        num_classes: int,
+        *,
+        logits: ArrayLike | None = None,
+        probs: ArrayLike | None = None,
+    ) -> None:
+        self.indices = as_array(indices, "indices")
+        self._num_classes = whole_number(num_classes, "num_classes", 1)
+        exactly_one("TopK", logits=logits, probs=probs)
+        self.among = Categorical(logits=logits, probs=probs)
+        if self.indices.shape != (*self.among.batch_shape, self.among.num_classes):
+            raise ValueError(
+                f"indices has shape {self.indices.shape} but its weights have shape "
+                f"{self.among._values.shape}. Give one for each index; jax.lax.top_k returns both, "
+                "as (logits, indices)."
+            )
+
+    @property
+    def num_classes(self) -> int:
+        return self._num_classes
+
+    @property
+    def logits(self) -> Array:
+        """Those of the k entries."""
+        return self.among.logits
+
+    @property
+    def probs(self) -> Array:
+        """The probability of each of the k entries."""
+        return self.among.probs
+
+    def _entries(self, dtype: np.dtype) -> tuple[Array, Array, Array]:
+        """The classes, −1 for padding; and whether a row has one out of range, or one twice."""
+        weights, classes = self.among._rows(dtype)(), class_numbers(self.indices, self.num_classes)
+        used = weights.values != weights.impossible
+        classes = jnp.where(used, classes, -1)
+        ordered = jnp.sort(classes, -1)
+        twice = (ordered[..., 1:] == ordered[..., :-1]) & (ordered[..., 1:] >= 0)
+        return classes, (used & (classes < 0)).any(-1), twice.any(-1)
+
+    def _rows(self, dtype: np.dtype) -> Rows:
+        classes, outside, twice = self._entries(dtype)
+        weights = self.among._rows(dtype)()
+        values = jnp.where(outside[..., None], weights.impossible, weights.values)
+        values = type(weights)(jnp.where(twice[..., None], jnp.nan, values))
+        return Partial(functools.partial(_read, self.num_classes), values, classes)
+
+    def _on_entries(self, value: Array) -> Array:
+        _, outside, twice = self._entries(value.dtype)
+        return jnp.where(twice, jnp.nan, jnp.where(outside, jnp.inf, value))
+
+
+@register_entropy(TopK)
+def _entropy(p: TopK) -> Array:
+    return p._on_entries(class_entropy(p.among))
+
+
+def _through_entries(kernel: Callable[[Rows, Rows], Array], p: TopK, q: Classes) -> Array:
+    """The quantity against q given that the class is among p's, plus −log of q's chance of that.
+
+    Neither part is negative, so nothing cancels.
+    """
+    dtype = working_dtype((p, q))
+    classes, rows = p._entries(dtype)[0], q._rows(dtype)
+    every = rows()
+    form = type(every)
+    inside = form(jnp.where(classes < 0, form.impossible, pick(every.values, classes.clip(0))))
+    among, unit = Partial(lambda x: x, inside), constant(inside).top()
+    taken = spread_out(jnp.ones_like(classes, bool), classes, p.num_classes, False)
+    some = (inside.values != form.impossible).any(-1)
+    log_outside = softmax.log_normalizer(Partial(_without, rows, taken), unit)
+    log_odds = log_outside - jnp.where(some, softmax.log_normalizer(among, unit), 0)
+    value = kernel(p.among._rows(dtype), among) + softplus(log_odds)
+    ruled_out = (log_outside > -jnp.inf) & (classes >= 0).any(-1)
+    value = jnp.where(some, value, jnp.where(ruled_out, jnp.inf, constant(value)))
+    return p._on_entries(jnp.where(value == jnp.inf, jnp.inf, value))
+
+
+register_cross_entropy(TopK, Classes)(
+    functools.partial(_through_entries, divergences.cross_entropy)
+)
+register_kl(TopK, Classes)(functools.partial(_through_entries, divergences.kl_divergence))
+
+
+def _read(num_classes: int, weights: ClassWeights, classes: Array) -> ClassWeights:
+    return type(weights)(spread_out(weights.values, classes, num_classes, weights.impossible))
+
+
+def _without(rows: Rows, taken: Array) -> ClassWeights:
+    every = rows()
+    return type(every)(jnp.where(taken, every.impossible, every.values))

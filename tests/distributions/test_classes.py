@@ -1,0 +1,133 @@
+"""`TopK`, the JS divergence of classes and the properties of `Categorical`, against mpmath."""
+
+from math import inf, nan
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from mpmath import mp
+from scipy import special, stats
+
+import jaxobj
+from benchmarks.accuracy import inputs, oracles
+from benchmarks.accuracy.cases import Case
+from benchmarks.accuracy.measure import errors, truth
+from jaxobj import Categorical, LinearCategorical, TopK, cross_entropy, entropy, kl_divergence
+from jaxobj.distributions.registry import JS
+
+INDICES = [3, 0, 1]
+
+
+def sparse(logits):
+    probs = dict(zip(INDICES, oracles.softmax([logits[i] for i in INDICES]), strict=True))
+    return [probs.get(i, 0) for i in range(inputs.CLASSES)]
+
+
+def top_k_case(measure, exact):
+    def function(t, z):
+        return measure(TopK(INDICES, 5, logits=t[np.array(INDICES)]), Categorical(logits=z))
+
+    def oracle(t, z):
+        return exact(sparse(t), oracles.softmax(z))
+
+    return Case(f"TopK {measure.__name__}", function, oracle, inputs.logit_pair, (0, 1))
+
+
+def js_case(form, normalize, pair):
+    def function(p, q, weight):
+        return JS(Categorical(**{form: p}), Categorical(**{form: q}), weight=weight)
+
+    def oracle(p, q, weight):
+        p, q = normalize(p), normalize(q)
+        m = [weight * a + (1 - weight) * b for a, b in zip(p, q, strict=True)]
+        return weight * oracles.kl(p, m) + (1 - weight) * oracles.kl(q, m)
+
+    def draw(rng):
+        return *pair(rng), rng.choice([0.5, rng.random(), 1e-4])
+
+    return Case(f"JS {form}", function, oracle, draw, (0, 1))
+
+
+CASES = [
+    top_k_case(cross_entropy, oracles.cross_entropy),
+    top_k_case(kl_divergence, oracles.kl),
+    js_case("logits", oracles.softmax, inputs.logit_pair),
+    js_case("probs", oracles.normalize, inputs.prob_pair),
+]
+
+
+@pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
+def test_values_and_gradients_keep_their_digits(case):
+    true = truth(case, 100, "float32")
+    for error, bound in zip(errors(case, case.function, true), (1e-5, 1e-4), strict=True):
+        assert error.max() <= bound, [x[np.argmax(error)].tolist() for x in true.inputs]
+
+
+def test_second_derivatives_of_the_js_and_a_sparse_kl(x64):
+    def ours(x):
+        p, q = Categorical(logits=x[:4]), Categorical(logits=x[4:8])
+        return JS(p, q, weight=x[8]) + kl_divergence(TopK([2, 0], 4, logits=x[:2]), q)
+
+    def plain(x):
+        p, q, sparse = jax.nn.softmax(x[:4]), jax.nn.softmax(x[4:8]), jax.nn.softmax(x[:2])
+        m = x[8] * p + (1 - x[8]) * q
+        js = x[8] * p @ jnp.log(p / m) + (1 - x[8]) * q @ jnp.log(q / m)
+        return js + sparse @ jnp.log(sparse / q[np.array([2, 0])])
+
+    x = np.random.default_rng(0).random(9)
+    np.testing.assert_allclose(*(jax.jit(jax.hessian(f))(x) for f in (ours, plain)), atol=1e-12)
+
+
+def test_the_js_of_disjoint_rows_and_of_heads():
+    p, q = Categorical(probs=[1.0, 1.0, 0.0]), Categorical(logits=[-inf, -inf, 2.0])
+    found = [JS(p, q, weight=jnp.array(w)) for w in (0.0, 0.5, 1.0)]
+    np.testing.assert_allclose(found, [0, np.log(2), 0], rtol=1e-6)
+    rng = np.random.default_rng(0)
+    hidden, kernels, weight = rng.normal(size=(2, 9, 3)), rng.normal(size=(2, 3, 7)), rng.random(9)
+    heads = [LinearCategorical(hidden, kernel, tile_size=4) for kernel in kernels]
+    p, q = (special.softmax(hidden @ kernel, -1) for kernel in kernels)
+    m = weight[:, None] * p + (1 - weight[:, None]) * q
+    want = weight * stats.entropy(p, m, axis=-1) + (1 - weight) * stats.entropy(q, m, axis=-1)
+    np.testing.assert_allclose(JS(*heads, weight=jnp.asarray(weight)), want, rtol=1e-5)
+
+
+def test_the_edges_of_a_sparse_target():
+    indices = [[2, 0], [2, -1], [2, 2], [2, 9], [1, 0], [1, 1], [0, 0]]
+    probs = [[3, 1], [1, 0], [1, 1], [1, 1], [1, 1], [1, 0], [0, 0]]
+    p, z = TopK(indices, 4, probs=probs), np.float32([np.log([0.2, 1, 0.6, 0.2])] * 7)
+
+    def values(z):
+        return kl_divergence(p, Categorical(logits=z, where=[True, False, True, True]))
+
+    np.testing.assert_allclose(
+        values(z), [-np.log(0.8), -np.log(0.6), nan, inf, inf, inf, nan], 1e-6
+    )
+    slopes = jax.grad(lambda z: values(z).sum())(z)
+    np.testing.assert_allclose(slopes[:2], [[-0.05, 0, -0.15, 0.2], [0.2, 0, -0.4, 0.2]], 1e-5)
+    np.testing.assert_array_equal(slopes[2:], 0)
+    np.testing.assert_allclose(entropy(p)[:4], [stats.entropy([3, 1]), 0, nan, inf], rtol=1e-6)
+
+
+def test_a_sparse_distribution_scores_labels_and_serves_as_q():
+    p = TopK([[2, 0], [1, -1]], 4, probs=[[3, 1], [1, 0]])
+    np.testing.assert_allclose(p.log_prob([0, 3]), [np.log(0.25), -inf], rtol=1e-6)
+    np.testing.assert_array_equal(p.mode, [2, 1])
+    np.testing.assert_allclose(p.probs, [[0.75, 0.25], [1, 0]])
+    np.testing.assert_allclose(cross_entropy(jaxobj.OneHot([2, 1], 4), p), [-np.log(0.75), 0], 1e-6)
+    with pytest.raises(ValueError, match="one for each index"):
+        TopK([0, 1], 4, logits=[1.0, 2.0, 3.0])
+
+
+def test_a_categorical_reads_the_same_in_either_form():
+    where = np.array([[True, True, False], [False] * 3])
+    for q in (
+        Categorical(probs=[[1, 3, 9]] * 2, where=where),
+        Categorical(logits=np.log([[0.25, 0.75, 9]] * 2), where=where),
+    ):
+        np.testing.assert_allclose(q.probs, [[0.25, 0.75, 0], [nan] * 3], rtol=1e-6)
+        np.testing.assert_allclose(q.logits[0, :2], np.log([0.25, 0.75]), rtol=1e-6)
+        np.testing.assert_allclose(q.log_normalizer, [0, -inf], atol=1e-6)
+        np.testing.assert_array_equal(q.mode, [1, -1])
+    got = Categorical(logits=[0.0, -30.0]).log_normalizer
+    np.testing.assert_allclose(got, float(mp.log1p(mp.exp(-30))), rtol=1e-5)
