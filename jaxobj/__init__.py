@@ -23,11 +23,11 @@ from jaxobj.distributions.negative_binomial import NegativeBinomial
 from jaxobj.distributions.normal import Normal
 from jaxobj.distributions.one_hot import OneHot
 from jaxobj.distributions.poisson import Poisson
+from jaxobj.distributions.streamed import streamed_mean
 from jaxobj.distributions.student_t import StudentT
+from jaxobj.distributions.top_k import TopK
 from jaxobj.distributions.weibull import Weibull
 from jaxobj.distributions.zero_inflated import ZeroInflated
-from jaxobj.distributions.streamed import streamed_mean
-from jaxobj.distributions.top_k import TopK
 from jaxobj.information import (
     conditional_entropy,
     cross_entropy,
@@ -74,6 +74,7 @@ __all__ = [
     "Poisson",
     "Prior",
     "StudentT",
+    "TopK",
     "Weibull",
     "ZeroInflated",
     "conditional_entropy",
@@ -97,7 +98,6 @@ __all__ = [
     "prior_from",
     "regularized_objective",
     "self_information",
-    "TopK",
     "streamed_mean",
     "weighted_mean",
 ]

@@ -270,6 +270,9 @@ FAMILIES = {
     "OneHot": Family(
         lambda smoothing: jaxobj.OneHot(jnp.zeros_like(smoothing, int), 3, smoothing=smoothing),
         {"smoothing": 0.25}, (0.5,), None, [1, 0, 2], 3, {}, ("entropy",)),
+    "TopK": Family(
+        lambda logits: jaxobj.TopK(jnp.ones_like(logits, int).cumsum(-1), 4, logits=logits),
+        {"logits": [0.5, -0.25]}, ([0.0, 0.25],), None, [1, 2, 1], 4, {}, ALL),
     "LinearCategorical": Family(
         lambda hidden: jaxobj.LinearCategorical(hidden, np.float32([np.arange(90) % 7] * 2)),
         {"hidden": [0.5, -0.25]}, ([0.0, 0.25],), None, [1, 0, 2], 90, {}, ALL),

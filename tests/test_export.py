@@ -28,8 +28,7 @@ def test_the_table_holds_every_family():
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 def test_a_family_lowers_with_a_symbolic_batch_size(family):
-    of_classes = family.scipy is None or family.kind is Categorical
-    assert_lowers(lambda z: sum(row_losses(family, z)), (ROWS,) if of_classes else SYMBOLIC)
+    assert_lowers(lambda z: sum(row_losses(family, z)), SYMBOLIC)
 
 
 @pytest.mark.parametrize("rows", [ROWS], ids=str)

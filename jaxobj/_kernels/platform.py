@@ -82,8 +82,8 @@ def spread_out(entries: Array, index: Array, width: int, fill: float) -> Array:
     if is_sharded(entries, index):
         return jnp.where(_hits(index, width), entries[..., None], fill).max(-2)
     rows = jnp.full_like(entries, fill, shape=(*index.shape[:-1], width))
-    index = jnp.where(index < 0, width, index)
-    return jnp.put_along_axis(rows, index, entries, -1, inplace=False, mode="drop")
+    batch = (lax.broadcasted_iota(index.dtype, index.shape, axis) for axis in range(index.ndim - 1))
+    return rows.at[(*batch, jnp.where(index < 0, width, index))].set(entries, mode="drop")
 
 
 def product_layout(left: Array, right: Array) -> NamedSharding | None:

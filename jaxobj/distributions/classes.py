@@ -6,14 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jaxobj._core.derivatives import constant
-from jaxobj._kernels.simplex import class_index, row_sum
 
 from jaxobj._core.arrays import promote, with_rank, working_dtype
+from jaxobj._core.derivatives import constant
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._kernels import divergences, softmax
 from jaxobj._kernels.lookup import look_up
 from jaxobj._kernels.rows import Rows
+from jaxobj._kernels.simplex import class_index, row_sum
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.registry import JS, register_cross_entropy, register_entropy, register_kl
 

@@ -77,9 +77,7 @@ class Empirical(Distribution):
         batch = x.shape[: x.ndim - len(self.event_shape)]
         queries = x.reshape(math.prod(batch), math.prod(self.event_shape))
         masses, outcome = self._masses(queries)
-        log_prob = (
-            Categorical(probs=masses).log_prob(outcome[self.samples.shape[0] :])
-        )
+        log_prob = Categorical(probs=masses).log_prob(outcome[self.samples.shape[0] :])
         missing = jnp.isnan(queries).any(-1) | (masses == 0).all()
         return on_support(log_prob, (log_prob != -jnp.inf) & ~missing, missing).reshape(batch)
 
@@ -134,9 +132,8 @@ class Empirical(Distribution):
             if rows.dtype != queries.dtype:  # A common type might round the integers.
                 rows, queries = (jnp.hstack(as_pair(x, dtype)) for x in (rows, queries))
             rows = jnp.concatenate([rows, queries])
-            weights = jnp.pad(weights, (0, queries.shape[0]))
         outcome = _number_rows(constant(rows))
-        return _sum_by(outcome, weights), outcome
+        return _sum_by(outcome[: weights.shape[0]], weights, rows.shape[0]), outcome
 
 
 @register_entropy(Empirical)
@@ -219,7 +216,7 @@ def _number_rows(rows: Array) -> Array:
     return lax.scan(refine, jnp.zeros(rows.shape[0], jnp.int32), rows.T)[0]
 
 
-def _sum_by(group: Array, weights: Array) -> Array:
+def _sum_by(group: Array, weights: Array, count: int) -> Array:
     """Sums the weights of each group pairwise: added one by one, a million lose three digits."""
     group, weights = lax.sort((group, weights), num_keys=1)
 
@@ -228,4 +225,4 @@ def _sum_by(group: Array, weights: Array) -> Array:
 
     running = lax.associative_scan(combine, (group, weights))[1]
     last = jnp.append(group[1:] != group[:-1], True)
-    return jnp.zeros_like(weights).at[group].add(jnp.where(last, running, 0))
+    return jnp.zeros(count, weights.dtype).at[group].add(jnp.where(last, running, 0))

@@ -154,7 +154,9 @@ def _for_each_token(
     function: Callable[..., Any], *operands: Distribution, **settings: Array
 ) -> Any:
     """Calls the function with each head as one tile's `Categorical` after another."""
-    batch: Any = jnp.broadcast_shapes(*(x.batch_shape for x in operands), *map(jnp.shape, settings.values()))
+    batch: Any = jnp.broadcast_shapes(
+        *(x.batch_shape for x in operands), *map(jnp.shape, settings.values())
+    )
     arguments = [x.aligned(rank=len(batch)) for x in operands], with_rank(settings, len(batch))
     if any(map(_stacked, heads(operands))):
         each = jax.tree.map(lambda x: jnp.broadcast_to(x, batch[:1] + x.shape[1:]), arguments)
@@ -216,7 +218,9 @@ def _stacked(head: LinearCategorical) -> bool:
     return math.prod(head.kernel.shape[:-2]) != 1
 
 
-_read_property = functools.cache(operator.attrgetter)  # One function a name, which `jit` knows again.
+_read_property = functools.cache(
+    operator.attrgetter
+)  # One function a name, which `jit` knows again.
 
 ENTROPY.register(LinearCategorical)(functools.partial(_for_each_token, ENTROPY))
 for _quantity in (CROSS_ENTROPY, KL, JS):

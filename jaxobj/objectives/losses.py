@@ -11,7 +11,6 @@ from jaxobj._core.checks import require_one_index
 from jaxobj._core.reduction import as_weights, weighted_mean
 from jaxobj._core.types import ArrayLike
 from jaxobj._special.exact import lost_to_rounding, rounded_here
-from jaxobj.distributions.classes import class_numbers
 from jaxobj.distributions.linear_categorical import LinearCategorical
 from jaxobj.distributions.padding import is_built_in, replace_padding
 from jaxobj.distributions.streamed import streamed_nll

@@ -14,7 +14,6 @@ from benchmarks.accuracy import inputs, oracles
 from benchmarks.accuracy.cases import Case
 from benchmarks.accuracy.measure import errors, truth
 from jaxobj import Categorical, LinearCategorical, TopK, cross_entropy, entropy, kl_divergence
-from jaxobj.distributions.registry import JS
 
 INDICES = [3, 0, 1]
 
@@ -36,7 +35,9 @@ def top_k_case(measure, exact):
 
 def js_case(form, normalize, pair):
     def function(p, q, weight):
-        return JS(Categorical(**{form: p}), Categorical(**{form: q}), weight=weight)
+        return jaxobj.js_divergence(
+            Categorical(**{form: p}), Categorical(**{form: q}), weight=weight
+        )
 
     def oracle(p, q, weight):
         p, q = normalize(p), normalize(q)
@@ -67,7 +68,9 @@ def test_values_and_gradients_keep_their_digits(case):
 def test_second_derivatives_of_the_js_and_a_sparse_kl(x64):
     def ours(x):
         p, q = Categorical(logits=x[:4]), Categorical(logits=x[4:8])
-        return JS(p, q, weight=x[8]) + kl_divergence(TopK([2, 0], 4, logits=x[:2]), q)
+        return jaxobj.js_divergence(p, q, weight=x[8]) + kl_divergence(
+            TopK([2, 0], 4, logits=x[:2]), q
+        )
 
     def plain(x):
         p, q, sparse = jax.nn.softmax(x[:4]), jax.nn.softmax(x[4:8]), jax.nn.softmax(x[:2])
@@ -81,7 +84,7 @@ def test_second_derivatives_of_the_js_and_a_sparse_kl(x64):
 
 def test_the_js_of_disjoint_rows_and_of_heads():
     p, q = Categorical(probs=[1.0, 1.0, 0.0]), Categorical(logits=[-inf, -inf, 2.0])
-    found = [JS(p, q, weight=jnp.array(w)) for w in (0.0, 0.5, 1.0)]
+    found = [jaxobj.js_divergence(p, q, weight=jnp.array(w)) for w in (0.0, 0.5, 1.0)]
     np.testing.assert_allclose(found, [0, np.log(2), 0], rtol=1e-6)
     rng = np.random.default_rng(0)
     hidden, kernels, weight = rng.normal(size=(2, 9, 3)), rng.normal(size=(2, 3, 7)), rng.random(9)
@@ -89,7 +92,9 @@ def test_the_js_of_disjoint_rows_and_of_heads():
     p, q = (special.softmax(hidden @ kernel, -1) for kernel in kernels)
     m = weight[:, None] * p + (1 - weight[:, None]) * q
     want = weight * stats.entropy(p, m, axis=-1) + (1 - weight) * stats.entropy(q, m, axis=-1)
-    np.testing.assert_allclose(JS(*heads, weight=jnp.asarray(weight)), want, rtol=1e-5)
+    np.testing.assert_allclose(
+        jaxobj.js_divergence(*heads, weight=jnp.asarray(weight)), want, rtol=1e-5
+    )
 
 
 def test_the_edges_of_a_sparse_target():
@@ -131,3 +136,21 @@ def test_a_categorical_reads_the_same_in_either_form():
         np.testing.assert_array_equal(q.mode, [1, -1])
     got = Categorical(logits=[0.0, -30.0]).log_normalizer
     np.testing.assert_allclose(got, float(mp.log1p(mp.exp(-30))), rtol=1e-5)
+
+
+def test_draws_have_the_classes_frequencies_and_never_an_impossible_class():
+    probs, key = np.array([[0.5, 0, 0.125, 0.375], [0, 0.25, 0.75, 0]]), jax.random.key(0)
+    logits = np.log(np.maximum(probs, 1e-3))
+    for q in (
+        Categorical(logits=logits, where=probs > 0),
+        TopK([[3, 2, 1, 0]] * 2, 4, probs=probs[:, ::-1]),
+        LinearCategorical(np.eye(2), logits, where=probs > 0, tile_size=1),
+    ):
+        draws = q.sample(key, 4000)
+        assert draws.shape == (4000, 2) and draws.dtype == np.int32
+        counts = (np.asarray(draws)[..., None] == np.arange(4)).sum(0)
+        assert not counts[probs == 0].any()
+        assert stats.chisquare(counts[probs > 0], 4000 * probs[probs > 0]).pvalue > 1e-3
+        twins = [stats.rv_discrete(values=(range(4), row)) for row in probs]
+        np.testing.assert_allclose(np.c_[q.mean, q.variance], [x.stats() for x in twins], 1e-6)
+    np.testing.assert_array_equal(jaxobj.OneHot([2, -100], 3).sample(key, 2), [[2, -1]] * 2)
