@@ -28,8 +28,14 @@ lint: $(VENV)/.group-lint
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright --pythonpath $(BIN)/python
 
-bench: $(VENV)/.group-bench
+# ARGS=gpu gets an environment of its own, since JAX's CUDA plugin would take over the other runs.
+ifeq ($(ARGS) $(filter %-gpu,$(VENV)),gpu )
+bench:
+	$(MAKE) bench VENV=$(VENV)-gpu
+else
+bench: $(VENV)/.group-$(if $(filter gpu,$(ARGS)),gpu,bench)
 	$(BIN)/python -m benchmarks $(ARGS)
+endif
 
 accuracy: $(VENV)/.group-test
 	$(BIN)/python -m benchmarks.accuracy

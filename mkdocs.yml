@@ -6,6 +6,7 @@ nav:
   - index.md
   - mathematics.md
   - recipes.md
+  - recipes-language-models.md
   - translation.md
   - fitting.md
   - posterior.md

@@ -1,7 +1,8 @@
-"""The linear head: value and gradients, beside optax on stored logits and tokamax."""
+"""The linear head: value and both gradients, beside optax on stored logits and tokamax."""
 
 import sys
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,68 +11,88 @@ from jax import Array
 
 import jaxobj
 from benchmarks.timing import check_equal, heading, ms, race, row
+from jaxobj import LinearCategorical
+
+Loss = Callable[[Array, Array, Array, Array], Array]
 
 
-def ours(hidden: Array, kernel: Array, y: Array) -> Array:
-    return jaxobj.nll(jaxobj.LinearCategorical(hidden, kernel), y)
+def stored(hidden: Array, kernel: Array, y: Array, weights: Array) -> Array:
+    logits = (hidden @ kernel).astype(jnp.float32)
+    losses = optax.softmax_cross_entropy_with_integer_labels(logits, y)
+    return (weights * losses).sum() / weights.sum()
 
 
-def stored(hidden: Array, kernel: Array, y: Array) -> Array:
-    logits = jnp.dot(hidden, kernel, preferred_element_type=jnp.float32)
-    return optax.softmax_cross_entropy_with_integer_labels(logits, y).mean()
+def weighted(hidden: Array, kernel: Array, y: Array, weights: Array, **options: Any) -> Array:
+    return jaxobj.nll(LinearCategorical(hidden, kernel, **options), y, sample_weight=weights)
 
 
-def unequal(hidden: Array, kernel: Array, y: Array) -> Array:
-    return jaxobj.nll(jaxobj.LinearCategorical(hidden, kernel), y, sample_weight=1.0 + y % 2)
+def policy(hidden: Array, kernel: Array, y: Array, weights: Array) -> Array:
+    def each(q: jaxobj.Categorical, y: Array) -> Array:
+        return -jnp.exp(q.log_prob(y) + 10) - 0.01 * jaxobj.entropy(q)
+
+    return jaxobj.streamed_mean(each, LinearCategorical(hidden, kernel), y, sample_weight=weights)
 
 
-def bare_products(hidden: Array, kernel: Array, y: Array) -> tuple[Array, Array]:
+LOSSES: dict[str, Loss] = {
+    "optax on stored logits": stored,
+    "`nll`, any weights": weighted,
+    "`nll`, a mean": lambda h, k, y, w: jaxobj.nll(LinearCategorical(h, k), y),
+    "`streamed_mean`, a policy loss with its entropy": policy,
+    "`log_prob` of each token": lambda h, k, y, w: -LinearCategorical(h, k).log_prob(y) @ w,
+}
+
+
+def bare_products(hidden: Array, kernel: Array, *_: Array) -> tuple[Array, Array]:
     logits = hidden @ kernel
     return logits @ kernel.T, hidden.T @ logits
 
 
-def peers() -> dict[str, Callable[..., Array]]:
+def by_tokamax() -> dict[str, Loss]:
     try:
         import tokamax
     except ImportError as error:  # It imports Flax NNX, which lags behind the newest JAX.
         print(f"tokamax is left out: {error}", file=sys.stderr)
-        return {"optax": stored}
+        return {}
 
-    def fused(hidden: Array, kernel: Array, y: Array) -> Array:
-        return tokamax.linear_softmax_cross_entropy_loss(hidden, y, kernel, reduction="mean")
+    def fused(implementation: str | None) -> Loss:
+        return lambda h, k, y, w: tokamax.linear_softmax_cross_entropy_loss(
+            h, y, k, reduction="mean", implementation=implementation
+        )
 
-    return {"optax": stored, "tokamax": fused}
+    return {"tokamax": fused(None), "tokamax, `chunked_xla`": fused("chunked_xla")}
+
+
+def inputs(tokens: int, features: int, classes: int, dtype: str) -> tuple[Array, ...]:
+    keys = jax.random.split(jax.random.key(0), 4)
+    hidden = jax.random.normal(keys[0], (tokens, features), dtype)
+    kernel = jax.random.normal(keys[1], (features, classes), dtype) / features**0.5
+    y = jax.random.randint(keys[2], (tokens,), 0, classes)
+    return hidden, kernel, y, jax.random.uniform(keys[3], (tokens,), minval=0.1)
 
 
 def main(
-    tokens: int = 4096, features: int = 256, classes: int = 32768, dtype: str = "float32"
+    tokens: int = 3000, features: int = 192, classes: int = 50257, dtype: str = "float32"
 ) -> None:
-    hidden = jax.random.normal(jax.random.key(0), (tokens, features), dtype)
-    kernel = jax.random.normal(jax.random.key(1), (features, classes), dtype) / features**0.5
-    y = jax.random.randint(jax.random.key(2), (tokens,), 0, classes)
-    others = peers()
-    losses = {"jaxobj": ours, **others, "jaxobj, unequal weights": unequal}
+    arguments, peers = inputs(tokens, features, classes, dtype), by_tokamax()
+    losses = LOSSES | {
+        "`nll`, half the tokens masked": lambda h, k, y, w: weighted(h, k, y, w > 0.55),
+        "`nll`, `tile_size=64`": lambda *x: weighted(*x, tile_size=64),
+        **peers,
+    }
     functions = {name: jax.value_and_grad(loss, (0, 1)) for name, loss in losses.items()}
-    found = race({**functions, "three bare products": bare_products}, hidden, kernel, y)
-    for name in others:
-        check_equal(
-            found["jaxobj"].output, found[name].output, max(1e-4, 4 * float(jnp.finfo(dtype).eps))
-        )
+    found = race({**functions, "three bare products": bare_products}, *arguments)
+    theirs, ours, mean, *_ = found.values()
+    for a, b in [(ours, theirs), *((mean, found[name]) for name in peers)]:
+        check_equal(a.output, b.output, max(1e-4, 4 * float(jnp.finfo(dtype).eps)))
     heading(
         f"Linear head, {tokens}×{features}×{classes}, {dtype}", "", "ms", "speed", "temporary MiB"
     )
     for name, timing in found.items():
-        row(
-            name,
-            ms(timing.seconds),
-            f"{found['optax'].seconds / timing.seconds:.2f}",
-            f"{timing.temporary_mib:.0f}",
-        )
-    many = [jax.ShapeDtypeStruct((10 * tokens, *x.shape[1:]), x.dtype) for x in (hidden, y)]
-    memory = (
-        jax.jit(functions["jaxobj"]).lower(many[0], kernel, many[1]).compile().memory_analysis()
-    )
-    row("jaxobj, ten times the tokens", "", "", f"{memory.temp_size_in_bytes / 2**20:.0f}")
+        speed = f"{theirs.seconds / timing.seconds:.2f}"
+        row(name, ms(timing.seconds), speed, f"{timing.temporary_mib:.0f}")
+    many = jax.eval_shape(lambda: inputs(10 * tokens, features, classes, dtype))
+    memory = jax.jit(functions["`nll`, any weights"]).lower(*many).compile().memory_analysis()
+    row("`nll`, ten times the tokens", "", "", f"{memory.temp_size_in_bytes / 2**20:.0f}")
 
 
 if __name__ == "__main__":

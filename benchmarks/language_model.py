@@ -4,11 +4,14 @@ The weights (Hugging Face, Apache-2.0) are downloaded on the first run. The text
 Python's own help topics.
 """
 
+import functools
 from pydoc_data.topics import topics
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from huggingface_hub import hf_hub_download
 from jax import Array
 from safetensors.numpy import load_file
@@ -16,7 +19,7 @@ from scipy import special
 from tokenizers import Tokenizer
 
 import jaxobj
-from benchmarks.timing import check_equal, heading, row
+from benchmarks.timing import check_equal, heading, ms, race, row
 
 MODEL = "distilbert/distilgpt2"
 SEQUENCES, LENGTH, LAYERS, HEADS = 5, 257, 6, 12
@@ -87,6 +90,39 @@ def main() -> None:
         check_equal(got, want, tolerance)
         errors = (np.abs(a - b).max() / np.abs(b).max() for a, b in zip(got, want, strict=True))
         row(dtype, f"{value:.4f}", *(f"{error:.0e}" for error in errors))
+    fine_tune(hidden, jnp.asarray(kernel), y)
+
+
+def fine_tune(hidden: Array, kernel: Array, y: np.ndarray) -> None:
+    """One Adam step on the output matrix, with a z-loss. Half of each sequence is a prompt."""
+    answer = np.broadcast_to(np.arange(y.shape[1]) >= y.shape[1] // 2, y.shape)
+    adam = optax.adam(1e-4)
+
+    def streamed(kernel: Array, hidden: Array) -> tuple[Array, Array]:
+        def scores(q: jaxobj.Categorical, y: Array) -> tuple[Array, Array]:
+            return 1e-4 * q.log_normalizer**2 - q.log_prob(y), q.mode == y
+
+        head = jaxobj.LinearCategorical(hidden, kernel)
+        return jaxobj.streamed_mean(scores, head, y, sample_weight=answer, has_aux=True)
+
+    def stored(kernel: Array, hidden: Array) -> tuple[Array, Array]:
+        z = hidden @ kernel
+        losses = optax.softmax_cross_entropy_with_integer_labels(z, y)
+        losses += 1e-4 * jax.nn.logsumexp(z, -1) ** 2
+        return losses.mean(where=answer), answer & (z.argmax(-1) == y)
+
+    def step(loss: Any, kernel: Array, hidden: Array) -> tuple[Array, ...]:
+        (value, correct), grads = jax.value_and_grad(loss, has_aux=True)(kernel, hidden)
+        return value, correct, kernel + adam.update(grads, adam.init(kernel))[0]
+
+    losses = {"`streamed_mean`": streamed, "optax on stored logits": stored}
+    found = race({name: functools.partial(step, f) for name, f in losses.items()}, kernel, hidden)
+    columns = "loss", "after the step", "accuracy", "ms", "temporary MiB"
+    heading("A fine-tuning step of distilgpt2's head", "", *columns)
+    for name, timing in found.items():
+        value, correct, moved = timing.output
+        figures = value, losses[name](moved, hidden)[0], correct.sum() / answer.sum()
+        row(name, *(f"{x:.4f}" for x in figures), ms(timing.seconds), f"{timing.temporary_mib:.0f}")
 
 
 if __name__ == "__main__":

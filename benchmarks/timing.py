@@ -61,7 +61,10 @@ def race(
 def check_equal(got: Any, want: Any, tolerance: float = 1e-4) -> None:
     """Raises unless each array agrees, relative to its largest entry."""
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
-        error = float(np.abs(np.asarray(a) - np.asarray(b)).max() / np.abs(b).max())
+        error = float(
+            np.abs(np.asarray(a, float) - np.asarray(b, float)).max()
+            / np.abs(np.asarray(b, float)).max()
+        )
         if not error <= tolerance:
             raise AssertionError(f"The outputs differ by {error:.1e} of their largest entry.")
 

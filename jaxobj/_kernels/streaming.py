@@ -160,7 +160,8 @@ def _run(
         if longest is None:
             return add(state, start), None
         # A loop of unknown length would have no reverse mode, and so no second derivative.
-        return lax.cond(start < longest, add, lambda state, _: state, state, start), None
+        # With the branches the other way round, some versions of XLA copy the state at each tile.
+        return lax.cond(start >= longest, lambda state, _: state, add, state, start), None
 
     _, each, sums = jax.eval_shape(visit, 0)
     blank = (
