@@ -105,7 +105,7 @@ def cast_like(leaf: Array, setting: Array) -> Array:
 
 def _as_numpy(x: Any, name: str) -> np.ndarray:
     try:
-        array = np.asarray(x)
+        array = np.asarray(x).view()  # JAX would reuse its conversion of the same object.
         if array.dtype == object and any(issubclass(t, _TIMES) for t in set(map(type, array.flat))):
             array = np.empty(0, "datetime64")  # pandas would turn them into counts of its ticks.
         elif array.dtype == object and hasattr(x, "to_numpy"):  # pandas: mixed or nullable columns

@@ -1,6 +1,8 @@
 """A fit's data, from what users pass to JAX arrays."""
 
-from collections.abc import Callable
+import contextlib
+import re
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -31,6 +33,24 @@ def as_data(data: tuple[Any, ...], sample_weight: ArrayLike | None) -> Dataset:
 
     weights = None if sample_weight is None else as_array(sample_weight, "sample_weight")
     return structure.unflatten(convert(*entry) for entry in named), weights
+
+
+@contextlib.contextmanager
+def explaining_frames(data: tuple[Any, ...]) -> Iterator[None]:
+    """Says what to do when a model asks for a column of a frame that has become an array."""
+    try:
+        yield
+    except (TypeError, IndexError, AttributeError) as error:
+        columns = [name for x in jax.tree.leaves(data) for name in getattr(x, "columns", ())]
+        missing = getattr(error, "name", None)
+        if columns and (
+            missing in columns or re.search(r"string index|non-tuple seq|index.*'", str(error))
+        ):
+            raise TypeError(
+                "A DataFrame reaches the model as one array, without its names. To use columns "
+                'by name, as in x["age"], pass dict(frame) in place of the frame.'
+            ) from error
+        raise
 
 
 def without_padding(

@@ -72,7 +72,8 @@ def flow(jaxpr: Jaxpr, marked: Sequence[bool]) -> tuple[list[bool], set[np.dtype
     def marks(atoms: Sequence[Any]) -> list[bool]:
         return [not isinstance(x, Literal) and x in reached for x in atoms]
 
-    for step in jaxpr.eqns:
+    steps: list[Any] = list(jaxpr.eqns)
+    for step in steps:
         inputs = marks(_operands(step))
         if not any(inputs):
             continue
@@ -91,6 +92,21 @@ def flow(jaxpr: Jaxpr, marked: Sequence[bool]) -> tuple[list[bool], set[np.dtype
                 reached.add(x)
                 dtypes.add(x.aval.dtype)
     return marks(jaxpr.outvars), dtypes
+
+
+def coarsest_eps(jaxpr: Jaxpr, marked: Sequence[bool]) -> float:
+    """The rounding of the narrowest float that the marked inputs reach, but float32's at most."""
+    floats = (x for x in flow(jaxpr, marked)[1] if jax.numpy.issubdtype(x, np.inexact))
+    return min(max(float(jax.numpy.finfo(x).eps) for x in floats), float(np.finfo(np.float32).eps))
+
+
+def entries(jaxpr: Jaxpr) -> float:
+    """The size of the largest array, as a measure of the work. A loop's is not known."""
+    steps = list(equations(jaxpr))
+    if any(step.primitive.name in ("scan", "while") for step in steps):
+        return np.inf
+    atoms = (x for step in steps for x in (*step.invars, *step.outvars))
+    return max((getattr(x.aval, "size", 1) for x in atoms), default=1)
 
 
 def _operands(step: Any) -> Sequence[Any]:

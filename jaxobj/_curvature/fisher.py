@@ -50,7 +50,7 @@ def local_divergence(problem: Problem, x: Array, data: tuple[Any, ...]) -> Calla
 def _model(problem: Problem, x: Array, data: tuple[Any, ...]) -> Any:
     """The model's distribution, or `None` if the objective does not show one."""
     likelihood = problem.objective.likelihood
-    return likelihood and likelihood.distribution(problem.params(x), data, {})
+    return likelihood and problem.apply(lambda params: likelihood.distribution(params, data, {}), x)
 
 
 def _divergence(q: Distribution) -> Callable[[Distribution], Array]:

@@ -1,19 +1,28 @@
 """An objective and its data, as a function of one flat vector."""
 
-from typing import Any, NamedTuple
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
 
 from jaxobj._core.arrays import cast_like, working_dtype
+from jaxobj._core.programs import coarsest_eps
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import PyTree
-from jaxobj.objectives.likelihood import LikelihoodObjective
+from jaxobj._curvature.columns import on_columns
+from jaxobj._curvature.region import Region
 from jaxobj.objectives.objective import Objective, prepared, trainable_kinks
-from jaxobj.priors import kinks
-from jaxobj.priors.kinks import Kink
+
+Result = TypeVar("Result")
+
+Bounds = tuple[list[Array | None], list[Array | None]]
+"""A lower and an upper bound, or `None`, for each fitted leaf."""
 
 
 class Point(NamedTuple):
@@ -25,100 +34,114 @@ class Point(NamedTuple):
 
     @property
     def finite(self) -> Array:
-        return (
-            jnp.isfinite(self.value)
-            & jnp.isfinite(self.gradient).all()
-            & jnp.isfinite(self.x).all()
-        )
+        return jnp.isfinite(self.value) & (jnp.isfinite(self.gradient) & jnp.isfinite(self.x)).all()
 
 
 class Problem:
-    """Minimise smooth(x) + Σ rate·|x − loc|, where `kink` holds the rates and centres."""
+    """Minimise smooth(x) over a `region`, plus its L1 terms. With neither, `region` is `None`."""
 
     def __init__(
-        self, objective: Objective, params: PyTree, data: tuple[Any, ...], weights: Array | None
+        self,
+        objective: Objective,
+        params: PyTree,
+        data: tuple[Any, ...],
+        weights: Array | None,
+        bounds: Bounds | None = None,
     ) -> None:
-        data = prepared(objective, params, data, weights)
-        self.objective, self.data, self.weights, self._params = objective, data, weights, params
+        self.objective, self.weights, self._params = objective, weights, params
+        self.data = prepared(objective, params, data, weights)
+        self.rows = max((len(x) for x in jax.tree.leaves(data) if jnp.ndim(x)), default=1)
         leaves = jax.tree.map(lambda x: x.astype(working_dtype(x)), trainable(params))
         with jax.numpy_dtype_promotion("standard"):
             self.start, self.unravel = ravel_pytree(leaves)
-        value = jax.eval_shape(lambda: self._smooth(self.params(self.start)))
-        self.eps = max(
-            float(jnp.finfo(working_dtype(x)).eps)
-            for x in [*jax.tree.leaves(leaves), jnp.zeros((), value.dtype)]
-        )
+        self.leaf_kinks = trainable_kinks(objective, self.params(self.start))
+        self.region: Region | None = None
+        self._chosen: tuple[Array, Array, bool] | None = None
+        if any(self.leaf_kinks) or bounds is not None:
+            self.region = self._region(jax.tree.leaves(leaves), bounds)
+            self.start = self.inside(self.start)
+        self.eps = coarsest_eps(self._program.jaxpr, [True])
+        """The rounding of the narrowest float that the parameters pass through."""
         # A minimum of exactly 0 is approached for ever, so some value must count as nothing.
         # A likelihood is in nats; the units of any other function may be far smaller.
-        in_nats = isinstance(objective, LikelihoodObjective)
-        self.negligible = self.eps**2 if in_nats else self.eps**3
-        self.leaf_kinks = trainable_kinks(objective, self.params(self.start))
-        self.kink = self._flat_kink(jax.tree.leaves(leaves)) if any(self.leaf_kinks) else None
-        self.rows = max((len(x) for x in jax.tree.leaves(data) if jnp.ndim(x)), default=1)
-        self.point = jax.jit(self._point)
+        self.negligible = self.eps**2 if objective.is_log_joint else self.eps**3
 
     def params(self, x: Array) -> PyTree:
         """The user's tree at `x`."""
         return merged(self.unravel(x), self._params)
 
+    def apply(self, function: Callable[[PyTree], Result], x: Array) -> Result:
+        """`function(params)` at `x`."""
+        if self._chosen is None:
+            return function(self.params(x))
+        rest, chosen, sparse = self._chosen
+        whole = rest.at[chosen].set(x, unique_indices=True)
+        if sparse:
+            return on_columns(lambda whole: function(self.params(whole)), whole, chosen)
+        return function(self.params(whole))
+
+    def value(self, x: Array, smooth: bool = False) -> Array:
+        """The objective, as its user would compute it."""
+        evaluate = functools.partial(self.objective.evaluate, smooth=smooth)
+        return self.apply(lambda params: evaluate(params, self.data, self.weights, {})[0], x)
+
     def smooth(self, x: Array) -> Array:
         """The objective without its L1 terms."""
-        return self._smooth(self.params(x)).astype(x.dtype)
+        return self.value(x, smooth=True).astype(x.dtype)
+
+    def point(self, x: Array) -> Point:
+        """The value and the gradient, from a program that is traced once."""
+        return Point(x, *jaxpr_as_fun(self._program)(x))
+
+    def restricted(self, x: Array, chosen: Array) -> "Problem":
+        """The problem in the `chosen` coordinates, with the others pinned as they are in `x`."""
+        part = copy.copy(self)
+        del part._program
+        at_zero = all(kink is None or kink.loc is None for kink in self.leaf_kinks)
+        part.start, part._chosen = x[chosen], (x, chosen, at_zero and not self._bounded)
+        part.region = jax.tree.map(lambda setting: setting[chosen], self.region)
+        return part
 
     def total(self, point: Point) -> Array:
         """The objective with its L1 terms, up to a constant."""
-        return point.value + kinks.cost(point.x, self.kink)
+        return point.value if self.region is None else point.value + self.region.cost(point.x)
 
     def subgradient(self, point: Point) -> Array:
         """The subgradient of least norm."""
-        return kinks.least_subgradient(point.gradient, point.x, self.kink)
+        if self.region is None:
+            return point.gradient
+        return self.region.subgradient(point.x, point.gradient)
 
-    def off_kinks(self, x: Array) -> Array:
-        """The coordinates in which the objective is smooth at `x`."""
-        if self.kink is None:
-            return jnp.ones_like(x, bool)
-        return (kinks.offset(x, self.kink) != 0) | (self.kink.rate == 0)
+    def free(self, x: Array) -> Array:
+        """The coordinates that are at neither a kink nor a bound."""
+        return jnp.ones_like(x, bool) if self.region is None else self.region.free(x)
+
+    def inside(self, x: Array) -> Array:
+        """The nearest point within the bounds, or NaN if there is none."""
+        if self.region is None:
+            return x
+        *_, lower, upper = self.region
+        return jnp.where(lower <= upper, jnp.clip(x, lower, upper), jnp.nan)
 
     def kink_change(self, old: Array, new: Array) -> Array | float:
-        """The change in the L1 terms, summed from each coordinate's so that it keeps its digits."""
-        if self.kink is None:
-            return 0.0
-        before, after = kinks.offset(old, self.kink), kinks.offset(new, self.kink)
-        same_side = jnp.sign(before) == jnp.sign(after)
-        each = jnp.where(
-            same_side, jnp.sign(before) * (new - old), jnp.abs(after) - jnp.abs(before)
-        )
-        return (self.kink.rate * each).sum()
+        """The change in the L1 terms."""
+        return 0.0 if self.region is None else self.region.change(old, new)
 
-    def resolution(self, point: Point, diagonal: Array) -> Array:
-        """The least change in the value that is not rounding, of the value or of the model."""
-        size, position = jnp.abs(self.total(point)), jnp.linalg.norm(jnp.sqrt(diagonal) * point.x)
-        return 8 * self.eps * (size + jnp.sqrt(size) * position) + self.negligible
+    @functools.cached_property
+    def _program(self) -> Any:
+        return jax.make_jaxpr(jax.value_and_grad(lambda x: self.smooth(x)))(self.start)
 
-    def smooth_change(self, old: Point, new: Point, diagonal: Array) -> Array:
-        """new.value − old.value. Near a minimum that drowns in rounding, and slopes tell more."""
-        step, scale = new.x - old.x, jnp.sqrt(diagonal)
-        by_values, by_slopes = (
-            new.value - old.value,
-            0.5 * ((old.gradient + new.gradient) * step).sum(),
-        )
-        short = jnp.linalg.norm(scale * step) < self.eps**0.5 * jnp.linalg.norm(scale * old.x)
-        agree = jnp.abs(by_values - by_slopes) <= 4 * self.resolution(old, diagonal)
-        return jnp.where(jnp.isfinite(by_values) & (short | agree), by_slopes, by_values)
-
-    def _smooth(self, params: PyTree) -> Array:
-        return self.objective.evaluate(params, self.data, self.weights, {}, smooth=True)[0]
-
-    def _point(self, x: Array) -> Point:
-        return Point(x, *jax.value_and_grad(self.smooth)(x))
-
-    def _flat_kink(self, leaves: list[Array]) -> Kink:
-        def flat(field: str) -> Array:
-            settings = (getattr(kink, field, None) for kink in self.leaf_kinks)
+    def _region(self, leaves: list[Array], bounds: Bounds | None) -> Region:
+        def flat(settings: list[Any], default: float) -> Array:
             parts = [
-                jnp.zeros_like(x) + (0 if setting is None else cast_like(x, setting))
+                jnp.full_like(x, default) if setting is None else cast_like(x, setting)
                 for x, setting in zip(leaves, settings, strict=True)
             ]
+            parts = [jnp.broadcast_to(part, x.shape) for part, x in zip(parts, leaves, strict=True)]
             return jnp.concatenate([x.ravel().astype(self.start.dtype) for x in parts])
 
-        return Kink(flat("rate"), flat("loc"))
+        self._bounded = bounds is not None
+        lower, upper = bounds or ([None] * len(leaves),) * 2
+        rates = [kink and kink.rate for kink in self.leaf_kinks]
+        centers = [kink and kink.loc for kink in self.leaf_kinks]
+        return Region(flat(rates, 0), flat(centers, 0), flat(lower, -jnp.inf), flat(upper, jnp.inf))

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -12,13 +13,15 @@ from jax import Array, lax
 from jaxobj._core.data import Dataset
 from jaxobj._core.reduction import as_weights, total_weight, weighted_sum
 from jaxobj._curvature.fisher import local_divergence
+from jaxobj._curvature.krylov import Product, positive, scatter
 from jaxobj._curvature.problem import Problem
+from jaxobj._kernels.platform import is_sharded
 from jaxobj._kernels.tiles import window
-
-Product = Callable[[Array], Array]
 
 _PIECE_ENTRIES = 2**18  # observations × directions in one piece of rows: about a CPU's cache
 _BLOCK_ENTRIES = 2**23  # the same, for one block of directions over rows that cannot be split
+_LEAST_PIECE = 256  # Fewer rows would leave the products too small to run at full speed.
+_ROUGH_STRIDE = 10  # Far from the minimum, a tenth of the rows steer as well as all.
 
 
 class Curvature:
@@ -33,27 +36,30 @@ class Curvature:
         if not self.fisher:
             return _hessian_product(lambda step: self.problem.smooth(x + step), x)
         of_data = self._of_data(x, (self.problem.data, self.problem.weights))
-        of_prior = self._of_prior(x)
-        return lambda v: of_data(v) + of_prior(v)
+        of_regularizer = self._of_regularizer(x)
+        return lambda v: of_data(v) + of_regularizer(v)
 
-    def matrix(self, x: Array, rough: Array | bool = False) -> Array:
+    def matrix(self, x: Array, rough: Array | bool = False, basis: Array | None = None) -> Array:
         """The curvature at `x` as a matrix, in memory that does not grow as rows × parameters.
 
-        If the rows go `in_pieces`, a `rough` matrix is estimated from a tenth of them.
+        If the rows go `in_pieces`, a `rough` matrix is estimated from some of them.
+        With a `basis` it is basis·H·basisᵀ, with the rounding of that and not of H.
         """
-        if self.likelihood is None:
-            return columns(self.product(x), x, self.problem.rows)
+
+        def gather(product: Product, observations: int) -> Array:
+            return columns(_in_basis(product, basis), x, observations)
+
+        if self.likelihood is None or not (self.fisher or self.in_pieces):
+            return gather(self.product(x), self._entries)
         rows = self.problem.data, self.problem.weights
 
         def whole() -> Array:
-            return columns(self._of_data(x, rows), x, math.prod(self._observations(rows)))
+            return gather(self._of_data(x, rows), self._entries)
 
         def checked(matrix: Array) -> Array:
             # Shapes cannot show a model that couples its rows, as batch norm does. A product can.
-            scale = jnp.sqrt(jnp.abs(jnp.diag(matrix)))
-            probe = jax.random.normal(jax.random.key(0), x.shape, x.dtype)
-            probe /= jnp.where(scale > 0, scale, 1)
-            error = jnp.abs(matrix @ probe - self._of_data(x, rows)(probe))
+            probe = scatter(x, 0) * lax.rsqrt(positive(jnp.abs(jnp.diag(matrix))))
+            error = jnp.abs(matrix @ probe - _in_basis(self._of_data(x, rows), basis)(probe))
             coupled = ~(error <= self.problem.eps**0.5 * (jnp.abs(matrix) @ jnp.abs(probe))).all()
             return lax.cond(
                 any_in_batch(lax.stop_gradient(coupled)), jax.checkpoint(whole), lambda: matrix
@@ -61,43 +67,52 @@ class Curvature:
 
         if self.in_pieces:
             exact = any_in_batch(~jnp.asarray(rough))
-            matrix = self._by_pieces(x, rows, jnp.where(exact, 1, 10))
+            matrix = self._by_pieces(x, rows, jnp.where(exact, 1, _ROUGH_STRIDE), gather)
             matrix = lax.cond(exact, checked, jnp.nan_to_num, matrix)
         else:
             matrix = whole()
-        return matrix + columns(self._of_prior(x), x, 1)
+        return matrix + gather(self._of_regularizer(x), 1)
 
     @functools.cached_property
     def in_pieces(self) -> bool:
         """Whether there are many rows, and the log-likelihood accepts some of them at a time."""
-        if self.likelihood is None or jax.device_count() > 1:
-            return False
         rows = self.problem.data, self.problem.weights
-        shape, size = self._observations(rows), self._piece_size()
+        if self.likelihood is None or is_sharded(rows, self.problem.start):
+            return False
+        shape, size = self._shape, self._piece_size()
         if shape[0] <= 2 * size:
             return False
         try:
-            return self._observations(_cut(rows, shape[0], 0, size)) == (size, *shape[1:])
-        except Exception:  # The user's model needs all the rows, as when it closes over some.
-            return False
+            return self._observations(_cut(rows, shape[0], 0, size)[0]) == (size, *shape[1:])
+        except (TypeError, ValueError, IndexError, AssertionError):
+            return False  # A shape does not fit, as when the model closes over some of the rows.
+
+    @functools.cached_property
+    def _shape(self) -> tuple[int, ...]:
+        return self._observations(self.problem.data)
+
+    @property
+    def _entries(self) -> int:
+        return self.problem.rows if self.likelihood is None else math.prod(self._shape)
 
     def _piece_size(self) -> int:
-        shape = self._observations((self.problem.data, None))
-        return max(256, _PIECE_ENTRIES // (self.problem.start.size * math.prod(shape[1:])))
+        entries = self.problem.start.size * math.prod(self._shape[1:])
+        return max(_LEAST_PIECE, _PIECE_ENTRIES // entries)
 
-    def _by_pieces(self, x: Array, rows: Dataset, stride: Array) -> Array:
-        count, size = self._observations(rows)[0], self._piece_size()
+    def _by_pieces(
+        self, x: Array, rows: Dataset, stride: Array, gather: Callable[[Product, int], Array]
+    ) -> Array:
+        count, size = self._shape[0], self._piece_size()
+        shape = (size, *self._shape[1:])
+        weights = as_weights(rows[1], self._shape)
 
         @jax.checkpoint
         def piece(index: Array) -> Array:
             start, fresh = window(index, size, count)
-            data, weights = _cut(rows, count, start, size)
-            shape = self._observations((data, weights))
+            data, cut = _cut((rows[0], weights), count, start, size)
             fresh = lax.broadcast_in_dim(fresh, shape, (0,))
-            weights = (
-                fresh if weights is None else jnp.where(fresh, weights, jnp.zeros_like(weights))
-            )
-            return columns(self._of_data(x, (data, weights)), x, math.prod(shape))
+            cut = fresh if cut is None else jnp.where(fresh, cut, jnp.zeros_like(cut))
+            return gather(self._of_data(x, (data, cut), shape), math.prod(shape))
 
         def add(total: Array, index: Array) -> tuple[Array, None]:
             return lax.cond(index % stride == 0, lambda: total + piece(index), lambda: total), None
@@ -107,31 +122,44 @@ class Curvature:
         used = jnp.where(indices % stride == 0, jnp.minimum(size, count - indices * size), 0).sum()
         return total * (count / used.astype(x.dtype))
 
-    def _observations(self, rows: Dataset) -> tuple[int, ...]:
-        return jax.eval_shape(lambda: self.log_probs(self.problem.start, rows[0])).shape
+    def _observations(self, data: tuple[Any, ...]) -> tuple[int, ...]:
+        return jax.eval_shape(lambda: self.log_probs(self.problem.start, data)).shape
 
     def log_probs(self, x: Array, data: tuple[Any, ...]) -> Array:
-        assert self.likelihood is not None
-        return self.likelihood.log_probs(self.problem.params(x), data, {})[0]
+        """The log-probability of each observation in `data`."""
+        likelihood = self.likelihood
+        assert likelihood is not None
+        return self.problem.apply(lambda params: likelihood.log_probs(params, data, {})[0], x)
 
-    def _of_prior(self, x: Array) -> Product:
+    def _of_regularizer(self, x: Array) -> Product:
         problem = self.problem
         return _hessian_product(
-            lambda step: problem.objective.regularizer(problem.params(x + step)), x
+            lambda step: problem.apply(problem.objective.regularizer, x + step), x
         )
 
-    def _of_data(self, x: Array, rows: Dataset) -> Product:
-        data, shape = rows[0], self._observations(rows)
+    def _of_data(self, x: Array, rows: Dataset, shape: tuple[int, ...] | None = None) -> Product:
+        problem, data, shape = self.problem, rows[0], shape or self._shape
         weights = as_weights(rows[1], shape)
-        every = jnp.zeros(self._observations((self.problem.data, None)), x.dtype)
-        scale = self.problem.objective.scale(total_weight(every, self.problem.weights))
-        divergence = local_divergence(self.problem, x, data) if self.fisher else None
+        count = total_weight(
+            jnp.zeros(self._shape, x.dtype), as_weights(problem.weights, self._shape)
+        )
+        divergence = local_divergence(problem, x, data) if self.fisher else None
 
         def total(step: Array) -> Array:
             each = -self.log_probs(x + step, data) if divergence is None else divergence(step)
-            return scale * weighted_sum(jnp.broadcast_to(each, shape), weights)
+            summed = weighted_sum(jnp.broadcast_to(each, shape), weights)
+            return summed * problem.objective.scale(count).astype(summed.dtype)
 
         return _hessian_product(total, x)
+
+
+def exact_products() -> AbstractContextManager:
+    """On an accelerator, the default float32 product keeps only three digits."""
+    return jax.default_matmul_precision("highest")
+
+
+def _in_basis(product: Product, basis: Array | None) -> Product:
+    return product if basis is None else lambda v: basis @ product(v @ basis)
 
 
 def _hessian_product(function: Callable[[Array], Any], like: Array) -> Product:

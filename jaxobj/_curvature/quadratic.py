@@ -2,82 +2,96 @@
 
 from typing import NamedTuple
 
-import chex
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.scipy.linalg import cho_solve
 
-from jaxobj._curvature.products import Curvature, Product
+from jaxobj._curvature.krylov import Iterate, Product, Solve, conjugate_gradients, positive, scatter
 
-DENSE_LIMIT = 1000
-"""Above this many parameters no matrix is formed."""
+_LEAST_BEND = 0.01  # A BFGS update that saw less of the expected curvature would be near singular.
+_SHIFT_GROWTH = 8  # Twenty factorisations then span all of float64's digits.
+_SEARCH_POWER = 0.4  # A residual of eps to this power leaves no room for a downward direction.
 
 
 class Dense(NamedTuple):
-    """A stored matrix, solved by Cholesky's factorisation."""
+    """A matrix, solved by Cholesky's factorisation."""
 
-    memory: Array
+    stored: Array
 
     @property
     def diagonal(self) -> Array:
-        return jnp.abs(jnp.diag(self.memory))
+        return jnp.abs(jnp.diag(self.stored))
 
     def product(self, v: Array) -> Array:
-        return self.memory @ v
+        return self.stored @ v
 
     def reach(self, v: Array) -> Array:
         """|H|·|v|: how far the gradient can move when each coordinate moves by |v|."""
-        return jnp.abs(self.memory) @ jnp.abs(v)
+        return jnp.abs(self.stored) @ jnp.abs(v)
 
-    def inverse(self, shift: Array, free: Array) -> Product:
+    def solve(self, v: Array, shift: Array, free: Array, accuracy: Array | float = 0.0) -> Array:
         """Solves with H + diag(shift) in the `free` coordinates. NaN unless positive definite."""
-        chex.assert_equal_shape([shift, free, self.diagonal])
         scale = jnp.where(free, lax.rsqrt(self.diagonal + shift), 0)
-        scaled = scale[:, None] * (self.memory + jnp.diag(shift)) * scale[None, :]
-        scaled += jnp.diag(jnp.where(free, 0, 1).astype(shift.dtype))
-        factor = lax.linalg.cholesky(scaled, symmetrize_input=False)
-        return lambda v: scale * cho_solve((factor, True), scale * v)
+        factor = self._factor(scale, jnp.where(free, shift * scale * scale, 1))
+        return scale * cho_solve((factor, True), scale * v)
 
-    def solve(self, v: Array, shift: Array, free: Array, accuracy: Array | float) -> Array:
-        return self.inverse(shift, free)(v)
+    def preconditioner(self, scale: Array, shift: Array | float) -> Product:
+        """The inverse of scale·H·scale + shift·I, with the shift raised until there is one."""
+
+        def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            extra = jnp.where((scale > 0) & (self.diagonal > 0), state[1], 1 + state[1])
+            return self._factor(scale, extra), _SHIFT_GROWTH * state[1]
+
+        def failed(state: tuple[Array, Array]) -> Array:
+            return jnp.isnan(state[0][-1, -1]) & (state[1] < 1 / jnp.finfo(scale.dtype).eps)
+
+        first = jnp.full_like(self.stored, jnp.nan), jnp.asarray(shift, scale.dtype)
+        factor = lax.while_loop(failed, attempt, first)[0]
+        return lambda v: cho_solve((factor, True), v)
 
     def updated(self, step: Array, change: Array) -> "Dense":
         """The BFGS update, by which the matrix learns that `step` changed the gradient so."""
         predicted = self.product(step)
         expected, seen = (predicted * step).sum(), (change * step).sum()
         new = (
-            self.memory
+            self.stored
             + jnp.outer(change, change / seen)
             - jnp.outer(predicted, predicted / expected)
         )
-        usable = (expected > 0) & (seen > 0.01 * expected) & jnp.isfinite(new).all()
-        return Dense(jnp.where(usable, new, self.memory))
+        usable = (expected > 0) & (seen > _LEAST_BEND * expected) & jnp.isfinite(new).all()
+        return Dense(jnp.where(usable, new, self.stored))
+
+    def _factor(self, scale: Array, extra: Array) -> Array:
+        scaled = scale[:, None] * self.stored * scale[None, :] + jnp.diag(extra)
+        return lax.linalg.cholesky(scaled, symmetrize_input=False)
 
 
 class MatrixFree(NamedTuple):
-    """Products and an estimate of the diagonal, solved by conjugate gradients."""
+    """Products, and an estimate of the diagonal, solved by conjugate gradients."""
 
-    memory: Array
+    stored: Array
     product: Product
+    iterations: int
 
     @property
     def diagonal(self) -> Array:
-        return self.memory
+        return self.stored
 
     def reach(self, v: Array) -> Array:
-        signs = jax.random.rademacher(jax.random.key(0), v.shape, v.dtype)
+        signs = jnp.sign(scatter(v, 0))
         return jnp.maximum(self.diagonal * jnp.abs(v), jnp.abs(self.product(signs * v)))
 
-    def inverse(self, shift: Array, free: Array) -> Product:
-        """Only a preconditioner: the inverse of the diagonal."""
-        return lambda v: jnp.where(free, v / (self.diagonal + shift), 0)
+    def solve(self, v: Array, shift: Array, free: Array, accuracy: Array | float = 0.0) -> Array:
+        scale = jnp.where(free, lax.rsqrt(positive(self.diagonal + shift)), 0)
 
-    def solve(self, v: Array, shift: Array, free: Array, accuracy: Array | float) -> Array:
-        precondition = self.inverse(shift, free)
-        return conjugate_gradients(
-            lambda u: self.product(u) + shift * u, precondition, v, accuracy, 250
-        )[0]
+        def product(u: Array) -> Array:
+            return scale * (self.product(scale * u) + shift * scale * u)
+
+        return scale * conjugate_gradients(product, scale * v, accuracy, self.iterations).solution
+
+    def preconditioner(self, scale: Array, shift: Array | float) -> Product:
+        """Scaling by the diagonal is all that there is."""
+        return lambda v: v
 
     def updated(self, step: Array, change: Array) -> "MatrixFree":
         return self
@@ -86,81 +100,29 @@ class MatrixFree(NamedTuple):
 Quadratic = Dense | MatrixFree
 
 
-def blank_memory(x: Array) -> Array:
-    """What `measure` starts from."""
-    return jnp.zeros((x.size, x.size) if x.size <= DENSE_LIMIT else x.shape, x.dtype)
+class Scaled:
+    """A Hessian in units that give a quadratic a diagonal of 1, on the `free` coordinates.
 
-
-def recall(curvature: Curvature, x: Array, memory: Array) -> Quadratic:
-    """Rebuilds a quadratic from its `memory`, the part that a loop can carry."""
-    return Dense(memory) if memory.ndim == 2 else MatrixFree(memory, curvature.product(x))
-
-
-def measure(
-    curvature: Curvature, x: Array, memory: Array, renew: Array, rough: Array, seed: Array
-) -> Quadratic:
-    """The curvature at `x`. `memory` is that of an earlier point, or blank.
-
-    A dense matrix is kept as it is unless `renew`.
-    """
-    if memory.ndim == 2:
-        return Dense(lax.cond(renew, lambda: curvature.matrix(x, rough), lambda: memory))
-    product = curvature.product(x)
-    return MatrixFree(equilibrate(product, memory, seed), product)
-
-
-def equilibrate(product: Product, estimate: Array, seed: Array | int) -> Array:
-    """Improves a stand-in for the diagonal, or starts one from zeros.
-
-    This is Ruiz's method with random probes: scaled by the result, rows have a norm near 1.
+    Its products round far less than a stored matrix, and that only preconditions them.
     """
 
-    def refine(index: Array, diagonal: Array) -> Array:
-        scale = jnp.sqrt(positive(diagonal))[None]
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(0), seed), index)
-        probes = jax.random.rademacher(key, (4, diagonal.size), diagonal.dtype) / scale
-        rows = jax.vmap(product)(probes) / scale
-        return positive(diagonal) * jnp.sqrt(jnp.square(rows).mean(0))
+    def __init__(self, hessian: Product, quadratic: Quadratic, free: Array, most: int) -> None:
+        self.hessian, self.quadratic, self.free, self.most = hessian, quadratic, free, most
+        self.scale = jnp.where(free, lax.rsqrt(positive(quadratic.diagonal)), 0)
 
-    return lax.fori_loop(0, jnp.where(estimate.any(), 1, 8), refine, estimate)
+    def product(self, v: Array) -> Array:
+        return self.scale * self.hessian(self.scale * v)
 
+    def random(self, seed: Array | int) -> Array:
+        return jnp.where(self.free, scatter(self.scale, seed), 0)
 
-def positive(diagonal: Array) -> Array:
-    """A diagonal to damp with. A coordinate with no curvature has no unit but its own."""
-    return jnp.where(diagonal > 0, diagonal, 1)
-
-
-def conjugate_gradients(
-    product: Product, precondition: Product, v: Array, accuracy: Array | float, most: int
-) -> tuple[Array, Array]:
-    """Solves a symmetric system, and says whether every direction that it met curved upwards.
-
-    At one that does not it stops, which `jax.scipy.sparse.linalg.cg` cannot.
-    """
-    first = precondition(v)
-    goal = accuracy**2 * (v * first).sum()
-
-    def unfinished(state: tuple[Array, ...]) -> Array:
-        *_, size, count, upward = state
-        return upward & ~(size <= goal) & (count < most)
-
-    def iterate(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        solution, residual, direction, size, count, _ = state
-        image = product(direction)
-        bend = (direction * image).sum()
-        length = jnp.where(bend > 0, size / bend, 0)
-        solution, residual = solution + length * direction, residual - length * image
-        scaled = precondition(residual)
-        new_size = (residual * scaled).sum()
-        return (
-            solution,
-            residual,
-            scaled + new_size / size * direction,
-            new_size,
-            count + 1,
-            bend > 0,
+    def solver(self, shift: Array | float, accuracy: float) -> Solve:
+        """Conjugate gradients on the Hessian plus `shift` times the identity."""
+        precondition = self.quadratic.preconditioner(self.scale, shift)
+        return lambda v: conjugate_gradients(
+            lambda u: self.product(u) + shift * u, v, accuracy, self.most, precondition
         )
 
-    state = jnp.zeros_like(v), v, first, (v * first).sum(), jnp.array(0), jnp.array(True)
-    solution, *_, upward = lax.while_loop(unfinished, iterate, state)
-    return solution, upward
+    def curves_down(self, margin: Array | float, eps: float, wanted: Array) -> Iterate:
+        """A search from a random vector, which ends at any curvature below −`margin`."""
+        return self.solver(margin, eps**_SEARCH_POWER)(jnp.where(wanted, self.random(1), 0))

@@ -1,8 +1,9 @@
 """Fitting: optax training, a solver with an honest verdict, and priors as weight decay."""
 
-from jaxobj.fit._solver.verdict import ConvergenceWarning, Status
+from jaxobj.fit._solver.status import ConvergenceWarning, Status
 from jaxobj.fit.comparison import Comparison, compare_weight_decay
-from jaxobj.fit.minimization import Solution, minimize
+from jaxobj.fit.minimization import minimize
+from jaxobj.fit.solution import Solution
 from jaxobj.fit.training import Training, train
 from jaxobj.fit.weight_decay import from_l2_coefficient, to_l2_coefficient, with_prior
 

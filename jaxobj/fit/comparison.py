@@ -13,7 +13,8 @@ from jaxobj._core.compilation import compiled
 from jaxobj._core.data import as_data
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import PyTree
-from jaxobj.fit.minimization import Solution, minimize
+from jaxobj.fit.minimization import minimize
+from jaxobj.fit.solution import Solution
 from jaxobj.fit.steps import State, count_observations, stepper
 from jaxobj.fit.weight_decay import require_optimizer, to_l2_coefficient
 from jaxobj.objectives.likelihood import map_objective, mle_objective

@@ -2,55 +2,29 @@
 
 import warnings
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import Array, lax
+from jax import Array
 
 from jaxobj._core.checks import POSITIVE, is_concrete, whole_number
-from jaxobj._core.compilation import compiled
-from jaxobj._core.data import as_data
-from jaxobj._core.derivatives import with_slopes
-from jaxobj._core.progress import Progress
+from jaxobj._core.compilation import Trace, compiled
+from jaxobj._core.data import as_data, explaining_frames
+from jaxobj._core.precision import caller_dtypes, narrowed, precisely
 from jaxobj._core.trees import merged
 from jaxobj._core.types import ArrayLike, PyTree
-from jaxobj._curvature.problem import Problem
-from jaxobj.fit._solver.first_order import FirstOrder
-from jaxobj.fit._solver.implicit import differentiable
-from jaxobj.fit._solver.loop import run
-from jaxobj.fit._solver.newton import Newton
-from jaxobj.fit._solver.verdict import MESSAGES, ConvergenceWarning, Status
+from jaxobj.fit._solver import thresholds as limits
+from jaxobj.fit._solver.stages import Task, solve_now, solve_traced, task_witness
+from jaxobj.fit._solver.status import ConvergenceWarning, Status
+from jaxobj.fit.bounds import as_bounds
+from jaxobj.fit.solution import Solution, cause, params_of
 from jaxobj.fit.weight_decay import require_optimizer
 from jaxobj.objectives.functions import as_objective
-from jaxobj.objectives.objective import Objective
 
-
-class Solution(NamedTuple):
-    """What `minimize` returns."""
-
-    params: PyTree
-    """The last point: the minimiser, if `converged`."""
-    value: Array
-    """The objective there."""
-    steps: Array
-    """The number of steps tried."""
-    residual: Array
-    """The distance from stationarity, free of units."""
-    status: Array
-    """An integer: see `Status`."""
-
-    @property
-    def converged(self) -> Array:
-        """Whether `residual` is within `tol`, and nothing shows the point not to be a minimum."""
-        return self.status == Status.CONVERGED
-
-    @property
-    def message(self) -> Any:
-        """What happened and what to try: a string, or after `vmap` a list of them."""
-        return np.vectorize(MESSAGES.get, otypes=[object])(np.asarray(self.status)).tolist()
+_solve_traced = compiled(solve_traced, task_witness)
 
 
 def minimize(
@@ -59,6 +33,7 @@ def minimize(
     *data: Any,
     optimizer: optax.GradientTransformation | None = None,
     sample_weight: ArrayLike | None = None,
+    bounds: tuple[PyTree, PyTree] | None = None,
     max_steps: int | None = None,
     tol: ArrayLike | None = None,
     progress: bool = False,
@@ -66,19 +41,22 @@ def minimize(
     """Runs to the minimiser of a scalar function, and says honestly whether it got there.
 
     The default method is damped Newton: on the Fisher matrix if the objective was built from
-    `log_likelihood` and its family has a closed-form KL, and otherwise on the Hessian. Above
-    1,000 parameters it forms no matrix. L1 terms of a jaxobj objective end in exact zeros.
+    `log_likelihood` and its family has a closed-form KL, and otherwise on the Hessian. L1 terms of
+    a jaxobj objective end in exact zeros, and a bound is met exactly.
 
-    It works under `jit` and `vmap`. The solution is differentiable in the data and in the
-    objective's own numbers; if the fit did not converge, that derivative is NaN. An eager call
-    that does not converge also warns.
+    A plain call works in float64, answers in the dtype of `params`, and warns if it does not
+    converge. Under `jit`, `vmap` and `grad` the precision is the caller's. The solution is
+    differentiable in the data, the bounds and the objective's own numbers; if the fit did not
+    converge, that derivative is NaN.
 
     Args:
         objective: `objective(params, *data)`, twice differentiable apart from its L1 terms.
-        params: The starting point. Its floating-point leaves are fitted, in float32 at least.
+        params: The starting point, or an earlier `Solution`. Its floating-point leaves are fitted.
         *data: Arrays, pandas objects or trees of them.
         optimizer: An optax optimiser to use instead, with or without a line search.
         sample_weight: A weight for each observation.
+        bounds: `(lower, upper)`. Each is `None`, a number, or a prefix tree of `params` whose
+            missing leaves have no bound. A start outside them is moved onto them.
         max_steps: By default 20,000.
         tol: The bound on `residual`; by default 2e-12 in float64 and 6e-6 in float32.
         progress: Whether to show a progress bar.
@@ -87,51 +65,53 @@ def minimize(
         >>> result = minimize(lambda w: jnp.cosh(w - 3.0), 0.0)
         >>> print(f"{result.params:.4f}", result.message)
         3.0000 Converged.
+        >>> print(minimize(lambda w: jnp.cosh(w - 3.0), 0.0, bounds=(None, 2.0)).params)
+        2.0
     """
     if optimizer is not None:
         require_optimizer(optimizer)
     if not isinstance(max_steps, Array):
-        max_steps = 20_000 if max_steps is None else whole_number(max_steps, "max_steps", 0)
-    tol = None if tol is None else POSITIVE.parameter(tol, "tol")
-    data, weights = as_data(data, sample_weight)
+        max_steps = (
+            limits.MAX_STEPS if max_steps is None else whole_number(max_steps, "max_steps", 0)
+        )
     limit = np.int32(min(max_steps, 2**30)) if isinstance(max_steps, int) else max_steps
-    found = _minimize(
-        as_objective(objective, "objective"), params, data, weights, optimizer, limit, tol, progress
-    )
-    found = found._replace(params=merged(found.params, params))
+    if isinstance(objective, jax.stages.Wrapped):  # Its cache would hide what it captures now.
+        objective = getattr(objective, "__wrapped__", objective)
+    function, params = as_objective(objective, "objective"), params_of(params)
+    dtypes, integer = caller_dtypes(params), jnp.result_type(int)
+    widest = np.result_type(*jax.tree.leaves(dtypes))
+    if tol is None and optimizer is not None:
+        # Most optimisers cannot reach a precision that their caller did not ask for.
+        tol = max(limits.default_tol(float(np.finfo(x).eps)) for x in jax.tree.leaves(dtypes))
+
+    def convert() -> Task:
+        bound = None if tol is None else POSITIVE.parameter(tol, "tol")
+        box = as_bounds(bounds, params)
+        return Task(params, function, *as_data(data, sample_weight), box, optimizer, limit, bound)
+
+    def compute(task: Task, seen: Trace | None) -> Solution:
+        if seen is None:
+            fitted, value, report = _solve_traced(task, progress=progress)
+            return Solution(merged(fitted, params), value, *report[1:4])
+        fitted, value, report = solve_now(task, seen, progress)
+        found = Solution(
+            merged(jax.tree.map(narrowed, fitted, dtypes), params),
+            *map(narrowed, (value, *report[1:4]), (widest, integer, widest, integer)),
+        )
+        status = Status(int(report.status))
+        found.cause = cause(task, merged(fitted, task.params), status, report.blame)
+        return found
+
+    def trusted(found: Solution) -> bool:
+        return int(found.status) in (Status.CONVERGED, Status.OUT_OF_STEPS)
+
+    with explaining_frames(data):
+        given = params, function, data, sample_weight, bounds, limit, tol
+        found = precisely(given, convert, task_witness, compute, trusted)
     if progress:
         jax.effects_barrier()
-    if is_concrete(found.status) and not found.converged:
-        detail = (
-            f"(residual {found.residual:.1e} after {found.steps} steps)"
-            if is_concrete(found)
-            else ""
-        )
-        warnings.warn(f"{found.message} {detail}", ConvergenceWarning, stacklevel=2)
+    if is_concrete(found.status) and int(found.status) != Status.CONVERGED:
+        known = is_concrete(found)
+        detail = f" (residual {found.residual:.1e} after {found.steps} steps)" if known else ""
+        warnings.warn(found.message + detail, ConvergenceWarning, stacklevel=2)
     return found
-
-
-@compiled
-def _minimize(
-    objective: Objective,
-    params: PyTree,
-    data: tuple[Any, ...],
-    weights: Array | None,
-    optimizer: optax.GradientTransformation | None,
-    max_steps: Array,
-    tol: Array | None,
-    progress: bool,
-) -> Solution:
-    # On an accelerator, the default float32 product keeps only three digits.
-    with jax.default_matmul_precision("highest"):
-        problem = Problem(objective, params, data, weights)
-        bound = jnp.asarray(problem.eps**0.75 if tol is None else tol, problem.start.dtype)
-        method = Newton(problem, bound) if optimizer is None else FirstOrder(problem, optimizer)
-        bar = Progress(progress, "residual", None)
-        x, report = differentiable(
-            problem, lambda x: run(problem, method, x, max_steps, bound, bar)
-        )
-        steps, residual, status = lax.stop_gradient(report)
-        x = with_slopes(x, (x, jnp.where(status == Status.CONVERGED, 1, jnp.nan).astype(x.dtype)))
-        value = objective.evaluate(problem.params(x), data, weights, {}, smooth=False)[0]
-    return Solution(problem.unravel(x), value, steps.astype(int), residual, status.astype(int))

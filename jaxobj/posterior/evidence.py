@@ -6,18 +6,25 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxobj._core import compilation
+from jaxobj._core.arrays import working_dtype
 from jaxobj._core.checks import is_concrete, whole_number
-from jaxobj._core.compilation import compiled
-from jaxobj._core.data import as_data
+from jaxobj._core.compilation import Trace
+from jaxobj._core.data import as_data, explaining_frames
+from jaxobj._core.display import brief
+from jaxobj._core.precision import caller_dtypes, narrowed, precisely
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import as_pytree
-from jaxobj.fit._solver.verdict import ConvergenceWarning
-from jaxobj.fit.minimization import minimize
-from jaxobj.objectives.likelihood import LikelihoodObjective
+from jaxobj._curvature.products import exact_products
+from jaxobj._curvature.witness import witness
+from jaxobj.fit import ConvergenceWarning, minimize
+from jaxobj.fit.solution import params_of
+from jaxobj.objectives.objective import Objective
 from jaxobj.posterior.expansion import as_problem, evidence_obstacle, expand, require_posterior
 from jaxobj.posterior.search import descend
 
@@ -34,9 +41,21 @@ class EvidenceMaximum(NamedTuple):
     converged: Array
     """Whether the fit converged, and the evidence's slope in every hyperparameter vanishes."""
 
+    def __repr__(self) -> str:
+        fields = (f"{name}={brief(x)}" for name, x in self._asdict().items())
+        return f"EvidenceMaximum({', '.join(fields)})"
+
+
+class _Search(NamedTuple):
+    start: tuple[PyTree, PyTree]  # the hyperparameters and the parameters
+    make_objective: Callable[[PyTree], Objective]
+    data: tuple[Any, ...]
+    weights: Array | None
+    max_steps: Any
+
 
 def maximize_evidence(
-    make_objective: Callable[[PyTree], LikelihoodObjective],
+    make_objective: Callable[[PyTree], Objective],
     hyper: PyTree,
     params: PyTree,
     *data: Any,
@@ -47,7 +66,7 @@ def maximize_evidence(
     """Chooses prior scales, and so the weight decay, without a validation set.
 
     Each step refits the parameters from their last values, and differentiates the approximate
-    evidence through that fit. An eager call that does not converge warns.
+    evidence through that fit. A plain call works in float64, and warns if it does not converge.
 
     Args:
         make_objective: `make_objective(hyper)` returns a MAP objective.
@@ -66,31 +85,42 @@ def maximize_evidence(
         >>> print(f"{jnp.exp(maximize_evidence(make_objective, 0.0, 0.0, [5.0]).hyper):.1f}")
         4.0
     """
-    data, weights = as_data(data, sample_weight)
-    make = as_pytree(make_objective, "make_objective")
-    most = whole_number(max_steps, "max_steps", 0)
-    best = _maximize(make, hyper, params, data, weights, curvature, most)
+    params, make = params_of(params), as_pytree(make_objective, "make_objective")
+    most, start = np.int32(whole_number(max_steps, "max_steps", 0)), (hyper, params)
+    dtypes = caller_dtypes(hyper), caller_dtypes(params), working_dtype(start), np.dtype(bool)
+
+    def compute(search: _Search, seen: Trace | None) -> EvidenceMaximum:
+        best = compilation.run(_maximize, (search,), {"curvature": curvature}, seen)
+        return best if seen is None else jax.tree.map(narrowed, best, EvidenceMaximum._make(dtypes))
+
+    with explaining_frames(data):
+        best = precisely(
+            (start, make, data, sample_weight),
+            lambda: _Search(start, make, *as_data(data, sample_weight), most),
+            _witness,
+            compute,
+            lambda best: bool(best.converged),
+        )
     if is_concrete(best) and jnp.isnan(best.log_evidence):
         raise ValueError(
             "At the starting hyperparameters the fit found no isolated minimum, so there is no "
             "evidence. fit.minimize and laplace_approximation on make_objective(hyper) say why."
         )
     if is_concrete(best) and not best.converged:
-        message = "The evidence's maximum was not reached. Raise max_steps, or use float64."
+        message = "The evidence's maximum was not reached. Raise max_steps, or start elsewhere."
         warnings.warn(message, ConvergenceWarning, stacklevel=2)
     return best._replace(hyper=merged(best.hyper, hyper), params=merged(best.params, params))
 
 
-@compiled
-def _maximize(
-    make_objective: Callable[[PyTree], LikelihoodObjective],
-    hyper: PyTree,
-    params: PyTree,
-    data: tuple[Any, ...],
-    weights: Array | None,
-    curvature: str,
-    max_steps: int,
-) -> EvidenceMaximum:
+def _witness(search: _Search) -> Any:
+    hyper, params = search.start
+    objective = search.make_objective(merged(trainable(hyper), hyper))
+    require_posterior(objective, params)
+    return witness(params, objective, search.data, search.weights), trainable(hyper)
+
+
+def _maximize(search: _Search, *, curvature: str) -> EvidenceMaximum:
+    (hyper, params), make_objective, data, weights, max_steps = search
     start, unravel = ravel_pytree(trainable(hyper))
     first = make_objective(merged(unravel(start), hyper))
     require_posterior(first, params)
@@ -105,7 +135,7 @@ def _maximize(
         log_evidence = expand(at_fit, curvature == "fisher").log_evidence.astype(h.dtype)
         return jnp.where(fit.converged, -log_evidence, jnp.nan), trainable(fit.params)
 
-    with jax.default_matmul_precision("highest"):
+    with exact_products():
         eps = max(problem.eps, float(jnp.finfo(start.dtype).eps))
         best, fitted, converged = descend(
             surprise, start, problem.unravel(problem.start), eps, max_steps

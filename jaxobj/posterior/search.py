@@ -23,7 +23,7 @@ class _Search(NamedTuple):
     point: Point
     warm: PyTree  # the fit at that point
     strides: Array  # each coordinate's step by sign; it halves when the sign changes
-    model: Dense
+    quadratic: Dense
     radius: Array  # the cap on a BFGS step, which keeps each refit near its start
     steps: Array
 
@@ -48,8 +48,10 @@ def descend(
         return (search.steps == 0) | (search.point.finite & undecided & (search.steps <= most))
 
     def attempt(search: _Search) -> _Search:
-        point, model, by_sign = search.point, search.model, roaming(search)
-        step = -model.inverse(eps * model.diagonal, jnp.ones(start.shape, bool))(point.gradient)
+        point, quadratic, by_sign = search.point, search.quadratic, roaming(search)
+        step = -quadratic.solve(
+            point.gradient, eps * quadratic.diagonal, jnp.ones(start.shape, bool)
+        )
         step *= jnp.minimum(1, search.radius / jnp.abs(step).max())
         signs = jnp.where(steep(point, 0.01), jnp.sign(point.gradient), 0)
         step = jnp.where(by_sign, -search.strides * signs, step)
@@ -65,11 +67,11 @@ def descend(
         known = jnp.isfinite(secants) & (secants > 0)
         after_signs = search._replace(
             strides=jnp.where(good & (gradient * signs >= 0), search.strides, search.strides / 2),
-            model=Dense(jnp.diag(jnp.where(known, secants, model.diagonal))),
+            quadratic=Dense(jnp.diag(jnp.where(known, secants, quadratic.diagonal))),
         )
         after_bfgs = search._replace(
             strides=jnp.where(search.steps == 0, search.strides, 0),
-            model=_damped_update(model, step, change),
+            quadratic=_damped_update(quadratic, step, change),
             radius=jnp.where(good, jnp.clip(2 * length, search.radius, 1), length / 3),
         )
         point, warm = optax.tree.where(good, (trial, fitted), (point, search.warm))
@@ -78,15 +80,18 @@ def descend(
 
     # A gradient of 0 makes the first step 0, so the function is compiled only inside the loop.
     blank = Point(start, jnp.zeros((), start.dtype), jnp.zeros_like(start))
-    model, radius = Dense(jnp.eye(start.size, dtype=start.dtype)), jnp.full((), 0.5, start.dtype)
-    search = _Search(blank, warm, jnp.ones_like(start), model, radius, jnp.array(0))
+    quadratic, radius = (
+        Dense(jnp.eye(start.size, dtype=start.dtype)),
+        jnp.full((), 0.5, start.dtype),
+    )
+    search = _Search(blank, warm, jnp.ones_like(start), quadratic, radius, jnp.array(0))
     search = lax.while_loop(unfinished, attempt, search)
     return search.point, search.warm, search.point.finite & ~steep(search.point).any()
 
 
-def _damped_update(model: Dense, step: Array, change: Array) -> Dense:
+def _damped_update(quadratic: Dense, step: Array, change: Array) -> Dense:
     """Powell's update: the curvature falls by at most 5 in a step, and so stays positive."""
-    expected = model.product(step)
+    expected = quadratic.product(step)
     ratio = (change @ step) / (expected @ step)
     trust = jnp.where(ratio < 0.2, 0.8 / (1 - ratio), 1)
-    return model.updated(step, trust * change + (1 - trust) * expected)
+    return quadratic.updated(step, trust * change + (1 - trust) * expected)

@@ -54,7 +54,7 @@ class TestEitherKey:
         ids=["number", "array", "derived array", "nested jit", "custom rule"],
     )
     def test_a_captured_value_changed_in_place_is_seen(self, call, make):
-        array = np.ones(2, np.float32)
+        array = np.ones(2)
         function = make(array)
         for value in (1, 5, 1):
             array[0] = value

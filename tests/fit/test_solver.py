@@ -190,7 +190,7 @@ def test_progress_shows_the_residual(capsys):
     ("arguments", "options", "message"),
     [
         ((jnp.square, np.ones(2)), {}, "must return a scalar"),
-        ((jnp.sum, np.ones(2, int)), {}, "params is an integer"),
+        ((jnp.sum, np.ones(2, int)), {}, "no floating-point leaf"),
         ((lambda p: (p[0] + p[1]) ** 2, (1.0, 0)), {}, r"params\[1\] is an integer"),
         ((lambda w, x: w, 1.0, sparse.eye_array(2)), {}, r"toarray\(\)"),
         ((jnp.sum, np.ones(2)), {"tol": -1.0}, "tol must be positive"),
