@@ -7,9 +7,11 @@ nav:
   - mathematics.md
   - recipes.md
   - recipes-language-models.md
+  - recipes-distributions.md
   - translation.md
   - fitting.md
   - posterior.md
+  - extending.md
   - accuracy.md
   - speed.md
   - reference.md

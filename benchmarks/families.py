@@ -101,7 +101,87 @@ FAMILIES: dict[str, tuple[Callable[..., np.ndarray], dict[str, Callable[..., Any
             ).log_prob(y),
         },
     ),
+    "Beta": (
+        lambda rng: rng.beta(3.0, 5.0, SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.Beta(*_shares(z)).log_prob(y),
+            "jax.scipy": lambda z, y: stats.beta.logpdf(y, *_shares(z)),
+            "distrax": lambda z, y: distrax.Beta(*_shares(z)).log_prob(y),
+            "NumPyro": lambda z, y: numpyro.Beta(*_shares(z), **UNCHECKED).log_prob(y),
+        },
+    ),
+    "Dirichlet": (
+        lambda rng: rng.dirichlet(np.full(8, 3.0), SIZE // 8),
+        {
+            "jaxobj": lambda z, y: jaxobj.Dirichlet(jnp.exp(z)).log_prob(y),
+            "distrax": lambda z, y: distrax.Dirichlet(jnp.exp(z)).log_prob(y),
+            "NumPyro": lambda z, y: numpyro.Dirichlet(jnp.exp(z), **UNCHECKED).log_prob(y),
+        },
+    ),
+    "LogNormal": (
+        lambda rng: rng.lognormal(size=SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.LogNormal(z, 0.7).log_prob(y),
+            "NumPyro": lambda z, y: numpyro.LogNormal(z, 0.7, **UNCHECKED).log_prob(y),
+        },
+    ),
+    "Weibull": (
+        lambda rng: rng.weibull(1.5, SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.Weibull(1.5, log_scale=z).log_prob(y),
+            "NumPyro": lambda z, y: numpyro.Weibull(jnp.exp(z), 1.5, **UNCHECKED).log_prob(y),
+        },
+    ),
+    "Independent": (
+        lambda rng: rng.normal(size=(SIZE // 8, 8)),
+        {
+            "jaxobj": lambda z, y: jaxobj.Independent(jaxobj.Normal(z, 0.7)).log_prob(y),
+            "distrax": lambda z, y: distrax.Independent(distrax.Normal(z, 0.7), 1).log_prob(y),
+            "NumPyro": lambda z, y: numpyro.Normal(z, 0.7, **UNCHECKED).to_event(1).log_prob(y),
+        },
+    ),
+    "Mixture": (  # of eight Gaussians, so one column of the data serves
+        lambda rng: rng.normal(size=(SIZE // 8, 8)),
+        {
+            "jaxobj": lambda z, y: jaxobj.Mixture(jaxobj.Normal(z, 0.7), logits=z).log_prob(
+                y[:, 0]
+            ),
+            "distrax": lambda z, y: distrax.MixtureSameFamily(
+                distrax.Categorical(z), distrax.Normal(z, 0.7)
+            ).log_prob(y[:, 0]),
+            "NumPyro": lambda z, y: numpyro.MixtureSameFamily(
+                numpyro.CategoricalLogits(z, **UNCHECKED),
+                numpyro.Normal(z, 0.7, **UNCHECKED),
+                **UNCHECKED,
+            ).log_prob(y[:, 0]),
+        },
+    ),
+    "ZeroInflated": (
+        lambda rng: rng.poisson(3.0, SIZE) * rng.integers(0, 2, SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.ZeroInflated(
+                jaxobj.Poisson(log_rate=z), logits=-z
+            ).log_prob(y),
+            "NumPyro": lambda z, y: numpyro.ZeroInflatedDistribution(
+                numpyro.Poisson(jnp.exp(z), **UNCHECKED), gate_logits=-z, **UNCHECKED
+            ).log_prob(y),
+        },
+    ),
+    "Censored": (
+        lambda rng: rng.normal(size=SIZE).clip(0),
+        {
+            "jaxobj": lambda z, y: jaxobj.Censored(jaxobj.Normal(z, 0.7), lower=0.0).log_prob(y),
+            "jax.scipy": lambda z, y: jnp.where(
+                y > 0, stats.norm.logpdf(y, z, 0.7), stats.norm.logcdf(0.0, z, 0.7)
+            ),
+        },
+    ),
 }
+
+
+def _shares(z: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The concentrations of a beta regression of precision 8."""
+    return 8 * jax.nn.sigmoid(z), 8 * jax.nn.sigmoid(-z)
 
 
 def main() -> None:

@@ -4,6 +4,7 @@
 """
 
 from jaxobj._core.reduction import weighted_mean
+from jaxobj._core.types import ArrayLike, PyTree, Shape
 from jaxobj.distributions.base import Distribution
 from jaxobj.distributions.bernoulli import Bernoulli
 from jaxobj.distributions.beta import Beta
@@ -37,20 +38,22 @@ from jaxobj.information import (
     mutual_information,
     self_information,
 )
-from jaxobj.objectives.likelihood import map_objective, mle_objective
+from jaxobj.objectives.likelihood import LikelihoodObjective, map_objective, mle_objective
 from jaxobj.objectives.losses import mse, nll
-from jaxobj.objectives.minibatch import minibatch
-from jaxobj.objectives.objective import Objective
-from jaxobj.objectives.observations import log_likelihood
-from jaxobj.objectives.regularized import regularized_objective
+from jaxobj.objectives.minibatch import MinibatchObjective, minibatch
+from jaxobj.objectives.objective import Objective, Terms
+from jaxobj.objectives.observations import LogLikelihood, log_likelihood
+from jaxobj.objectives.regularized import RegularizedObjective, regularized_objective
 from jaxobj.priors.densities import elastic_net_prior, gaussian_prior, laplace_prior, prior_from
 from jaxobj.priors.penalties import Penalty, l1_penalty, l2_penalty
 from jaxobj.priors.prior import Prior
 from jaxobj.priors.product import gaussian_product
+from jaxobj.priors.selection import Select
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ArrayLike",
     "Bernoulli",
     "Beta",
     "Binomial",
@@ -62,8 +65,11 @@ __all__ = [
     "Gamma",
     "Independent",
     "Laplace",
+    "LikelihoodObjective",
     "LinearCategorical",
+    "LogLikelihood",
     "LogNormal",
+    "MinibatchObjective",
     "Mixture",
     "MultivariateNormal",
     "NegativeBinomial",
@@ -73,7 +79,12 @@ __all__ = [
     "Penalty",
     "Poisson",
     "Prior",
+    "PyTree",
+    "RegularizedObjective",
+    "Select",
+    "Shape",
     "StudentT",
+    "Terms",
     "TopK",
     "Weibull",
     "ZeroInflated",

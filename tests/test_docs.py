@@ -55,5 +55,5 @@ def test_every_public_name_is_in_the_reference():
         r"^::: (.+)$", (ROOT / "docs/reference.md").read_text("utf-8"), re.MULTILINE
     )
     # A module's entry shows all that it exports.
-    public = [f"jaxobj.{name}" for name in (*jaxobj.__all__, "fit", "posterior")]
+    public = [f"jaxobj.{name}" for name in (*jaxobj.__all__, "fit", "posterior", "extend")]
     assert sorted(listed) == sorted(public)

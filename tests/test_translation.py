@@ -25,7 +25,7 @@ Y = (X[:, 0] - X[:, 1] + RNG.normal(size=N) > 0).astype(float)
 NAMES = {
     **{"N": N, "K": K, "D": D, "f": X, "t": T, "z": Z, "b": 1.0 * (T > 0), "w": [X, Z]},
     **{"y": np.arange(N) % K, "p": RNG.dirichlet(np.ones(K), N), "log": np.log, "pi": np.pi},
-    **{"rate": 0.3, "alpha": 0.05, "r": 0.7, "C": 0.5},
+    **{"rate": 0.3, "alpha": 0.05, "r": 0.7, "C": 0.5, "table": np.arange(6).reshape(2, 3)},
 }
 
 

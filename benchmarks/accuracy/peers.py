@@ -33,11 +33,21 @@ def _family(
 
     every = {
         "log_prob": lambda *x: make(*x[:-1]).log_prob(observe(x[-1])),
+        "log_cdf": lambda *x: make(*x[:-1]).log_cdf(x[-1]),
+        "log_survival": lambda *x: make(*x[:-1]).log_survival_function(x[-1]),
         "entropy": lambda *x: make(*x).entropy(),
         "cross-entropy": lambda *x: pair(x)[0].cross_entropy(pair(x)[1]),
         "KL": lambda *x: kl(*pair(x)),
     }
     return {f"{name} {quantity}": every[quantity] for quantity in quantities}
+
+
+def _entropy(table: Array) -> Array:
+    return jax.scipy.special.entr(table / table.sum()).sum()
+
+
+def _mutual_information(table: Array) -> Array:
+    return _entropy(table.sum(0)) + _entropy(table.sum(1)) - _entropy(table)
 
 
 _THREE = ("log_prob", "entropy", "KL")
@@ -75,6 +85,13 @@ _STATS: Functions = {
     "MultivariateNormal(covariance) log_prob": lambda m, c, x: stats.multivariate_normal.logpdf(
         x, m, c
     ),
+    "Beta log_prob": lambda a, x: stats.beta.logpdf(x, a[0], a[1]),
+    "Dirichlet log_prob": lambda a, x: stats.dirichlet.logpdf(x, a),
+    "Normal(scale) log_cdf": lambda m, s, x: stats.norm.logcdf(x, m, s),
+    "Normal(scale) log_survival": lambda m, s, x: stats.norm.logsf(x, m, s),
+    "Censored log_prob": lambda m, s, x: stats.norm.logcdf(x, m, s),
+    "mutual information": _mutual_information,
+    "conditional entropy": lambda table: _entropy(table) - _entropy(table.sum(1)),
 }
 
 _DISTRAX: Functions = {
@@ -87,6 +104,13 @@ _DISTRAX: Functions = {
     **_family("Gamma", distrax.Gamma, *_FOUR),
     **_family("MultivariateNormal(scale_tril)", distrax.MultivariateNormalTri, *_THREE),
     **_family("MultivariateNormal(covariance)", distrax.MultivariateNormalFullCovariance, *_THREE),
+    **_family("Beta", lambda a: distrax.Beta(a[0], a[1]), *_FOUR),
+    **_family("Dirichlet", distrax.Dirichlet, *_FOUR),
+    **_family("Normal(scale)", distrax.Normal, "log_cdf", "log_survival"),
+    **_family("Laplace(scale)", distrax.Laplace, "log_cdf", "log_survival"),
+    "Mixture(logits) of Normals log_prob": lambda z, m, s, x: distrax.MixtureSameFamily(
+        distrax.Categorical(z), distrax.Normal(m, s)
+    ).log_prob(x),
 }
 
 
@@ -136,6 +160,21 @@ _NUMPYRO: Functions = {
         "log_prob",
         "entropy",
     ),
+    **_family("Beta", lambda a: numpyro.Beta(a[0], a[1], validate_args=False), *_THREE),
+    **_family("Dirichlet", _unchecked(numpyro.Dirichlet, "concentration"), *_THREE),
+    **_family("LogNormal(scale)", numpyro.LogNormal, "log_prob", "entropy"),
+    **_family(
+        "Weibull(scale)",
+        _unchecked(numpyro.Weibull, "concentration", "scale"),
+        "log_prob",
+        "entropy",
+    ),
+    "ZeroInflated(probs) log_prob": lambda p, r, k: numpyro.ZeroInflatedPoisson(
+        p, r, validate_args=False
+    ).log_prob(k),
+    "Mixture(logits) of Normals log_prob": lambda z, m, s, x: numpyro.MixtureSameFamily(
+        numpyro.Categorical(logits=z, validate_args=False), numpyro.Normal(m, s)
+    ).log_prob(x),
 }
 
 PEERS = {"optax": _OPTAX, "jax.scipy.stats": _STATS, "distrax": _DISTRAX, "NumPyro": _NUMPYRO}
