@@ -14,6 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.arrays import is_float, rounding
+from jaxobj._core.derivatives import constant, refined
 from jaxobj._core.types import ArrayLike
 from jaxobj._special.elementary import exp
 from jaxobj._special.series import exp_tail, interpolated
@@ -122,6 +123,11 @@ def rounded_here(x: Array) -> Array:
     nothing. A clamp survives both.
     """
     return lax.clamp(np.array(-np.inf, x.dtype), x, np.array(np.inf, x.dtype))
+
+
+def stored(x: Array) -> Array:
+    """Does nothing, but XLA computes `x` once, and does not repeat its formula in each use."""
+    return refined(x, lax.optimization_barrier(constant(x)))
 
 
 def _ordered_sum(a: Array, b: Array) -> Pair:

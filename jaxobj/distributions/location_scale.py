@@ -89,10 +89,9 @@ class LocationScale(Scaled):
         high, low = difference(given.high, self.loc)
         return Pair(high, low + given.low)
 
-    def _standardize(self, x: Array) -> tuple[Array, Array, Array, Array]:
-        """(x − loc)/scale and log scale, both 0 outside the support, and the two masks."""
+    def _in_scales(self, residual: Array, inside: Array) -> tuple[Array, Array, Array]:
+        """residual/scale and log scale, both 0 outside the support, and the mask of that."""
         scale = self._scale
-        residual, inside, missing = self._residual(x)
         # XLA stores a quotient that has two uses, but repeats a product in place.
         inverse = reciprocal(scale.value)
         # A fill value such as 3e38 may overflow, and must then have zero gradient as inf does.
@@ -101,16 +100,18 @@ class LocationScale(Scaled):
         # Both uses of the scale go through one array, so that its gradient is one sum.
         log_scale = jnp.where(inside, scale.log, 0)
         z = with_slopes(residual * inverse, (residual, inverse), (log_scale, -residual * inverse))
-        return z, log_scale, inside, missing
+        return z, log_scale, inside
 
     def _standardized(self, x: Array, log_density: Callable[[Array], Array]) -> Array:
         """The log-density of `x`, given that of the noise."""
-        z, log_scale, inside, missing = self._standardize(x)
+        residual, inside, missing = self._residual(x)
+        z, log_scale, inside = self._in_scales(residual, inside)
         return on_support(log_density(z) - log_scale, inside, missing)
 
     def _tail(self, x: Array, side: int, log_cdf: Callable[[Array, Pair], Array]) -> Array:
         """The log-mass below `x` (side 1) or above it (side −1), given the noise's `log_cdf`."""
-        z, _, inside, missing = self._standardize(x)
+        residual, inside, missing = self._residual(x)
+        z, _, inside = self._in_scales(residual, inside)
         exact = quotient(constant(self)._exact_residual(constant(x)), exact_value(self._scale))
         value = log_cdf(side * z, Pair(*(jnp.where(inside, side * part, 0) for part in exact)))
         whole = self._is_above(self._as_float(x)) == (side > 0)

@@ -7,7 +7,7 @@ from jaxobj._core.derivatives import constant, refined
 from jaxobj._core.types import Shape
 from jaxobj._special.draws import positive
 from jaxobj._special.elementary import exp, expm1
-from jaxobj._special.exact import Pair, difference, log_pair, rounded_here
+from jaxobj._special.exact import Pair, difference, log_pair, rounded_here, stored
 from jaxobj._special.stirling import HALF_LOG_2PI
 from jaxobj._special.tails import normal_log_cdf
 from jaxobj.distributions.base import on_support, statistic
@@ -36,8 +36,9 @@ class LogNormal(LocationScale, Tails):
     """
 
     def log_density(self, x: Array) -> Array:
-        z, log_scale, inside, missing = self._standardize(x)
-        log_x = jnp.where(inside, self._log(x)[0], 0)
+        residual, inside, missing = self._residual(x)
+        z, log_scale, inside = self._in_scales(residual, inside)
+        log_x = jnp.where(inside, refined(self._log(x)[0], residual + self.loc), 0)
         return on_support(-0.5 * z * z - HALF_LOG_2PI - log_scale - log_x, inside, missing)
 
     def draw(self, key: Array, shape: Shape) -> Array:
@@ -76,11 +77,8 @@ class LogNormal(LocationScale, Tails):
 
     def _residual(self, x: Array) -> tuple[Array, Array, Array]:
         log_x, exact, inside = self._log(x)
-        return (
-            jnp.where(inside, rounded_here(log_x - self.loc) + exact.low, 0),
-            inside,
-            jnp.isnan(x),
-        )
+        residual = jnp.where(inside, rounded_here(log_x - self.loc) + exact.low, 0)
+        return stored(residual), inside, jnp.isnan(x)
 
     def _exact_residual(self, x: Array) -> Pair:
         exact = self._log(x)[1]

@@ -12,7 +12,15 @@ from jaxobj._special.convexity import log_gamma_gap
 from jaxobj._special.deviance import divide_by, exp_excess, log_ratio, magnitude
 from jaxobj._special.draws import positive
 from jaxobj._special.elementary import exp, expm1
-from jaxobj._special.exact import Pair, difference, exp_pair, log_pair, minus_product, rounded_here
+from jaxobj._special.exact import (
+    Pair,
+    difference,
+    exp_pair,
+    log_pair,
+    minus_product,
+    rounded_here,
+    stored,
+)
 from jaxobj._special.series import exp_minus_one, exp_quotient, log1p_of_fraction
 from jaxobj.distributions.base import direct_unless_close, on_support, statistic, unless_invalid
 from jaxobj.distributions.location_scale import Scaled, Tails
@@ -99,14 +107,16 @@ class Weibull(Scaled, Tails):
         x = jnp.where(usable, given, 1)
         plain, fixed = jnp.log(x) - scale.log, constant(x)
         if scale.given_as_log:
-            exact = log_pair(fixed).minus(Pair(constant(scale.log), jnp.zeros_like(x)))
+            high, low = log_pair(fixed)
+            high, lost = difference(high, constant(scale.log))
+            exact = Pair(high + low, difference(high, -low).low + lost)
         else:
             ratio = rounded_here(fixed / constant(scale.value))
             high, low = log_pair(ratio)
             exact = difference(high, -low - minus_product(fixed, ratio, scale.value) / fixed)
             in_range = (ratio > 0) & (ratio < jnp.inf)
             exact = Pair(jnp.where(in_range, exact.high, plain), jnp.where(in_range, exact.low, 0))
-        d = jnp.where(usable, refined(plain, exact.high), 0)
+        d = stored(jnp.where(usable, refined(plain, exact.high), 0))
         return x, d, jnp.where(usable, constant(exact.low), 0)
 
     def _log_survival(self, x: Array) -> Array:

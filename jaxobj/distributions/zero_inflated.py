@@ -9,6 +9,7 @@ from jax import Array
 from jaxobj._core.derivatives import constant, divide, reciprocal, with_slopes
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.elementary import exp
+from jaxobj._special.exact import stored
 from jaxobj._special.series import exp_minus_one, log1p_of_fraction
 from jaxobj.distributions.base import (
     Distribution,
@@ -48,7 +49,7 @@ class ZeroInflated(Trials):
         super().__init__(logits=logits, probs=probs)
 
     def log_density(self, x: Array) -> Array:
-        extra, own, zero = self._coin, self.q.log_density(x), x == 0
+        extra, own, zero = self._coin, stored(self.q.log_density(x)), x == 0
         at_zero = jnp.where(zero, own, 0)
         nonzero = -exp_minus_one(at_zero, exp(at_zero))  # q's mass on the other counts
         others, usual = extra.failure.value * nonzero, extra.failure.log + own
