@@ -8,11 +8,10 @@ import jaxobj
 from jaxobj import Categorical, OneHot, cross_entropy
 from tests.families import FAMILIES, row_losses
 
-ROWS = 300
 SYMBOLIC = jax.export.symbolic_shape("rows")
 
 
-def assert_lowers(function, shape=(ROWS, 3)):
+def assert_lowers(function, shape):
     z = jax.ShapeDtypeStruct(shape, jnp.float32)
     lower = jax.export.export(jax.jit(jax.value_and_grad(function)), platforms=("cuda", "tpu"))
     exported = lower(z)
@@ -31,9 +30,8 @@ def test_a_family_lowers_with_a_symbolic_batch_size(family):
     assert_lowers(lambda z: sum(row_losses(family, z)), SYMBOLIC)
 
 
-@pytest.mark.parametrize("rows", [ROWS], ids=str)
-def test_the_objectives_and_priors_lower(rows):
-    loglik = jaxobj.log_likelihood(lambda z: Categorical(probs=z))
+def test_the_objectives_and_priors_lower_with_a_symbolic_batch_size():
+    loglik = jaxobj.log_likelihood(lambda w, z: Categorical(logits=z @ w))
     priors = [
         jaxobj.gaussian_prior(scale=1.0),
         jaxobj.laplace_prior(rate=1.0),
@@ -41,7 +39,8 @@ def test_the_objectives_and_priors_lower(rows):
         jaxobj.prior_from(jaxobj.Normal(0.0, 1.0)),
     ]
 
-    def loss(z, y):
+    def loss(w, x, y):
+        z = x @ w
         smoothed = cross_entropy(OneHot(y, 3, smoothing=0.1), Categorical(logits=z))
         return jaxobj.weighted_mean(smoothed, sample_weight=y) + jaxobj.mse(z[:, 0], y)
 
@@ -51,4 +50,4 @@ def test_the_objectives_and_priors_lower(rows):
         jaxobj.regularized_objective(loss, jaxobj.l1_penalty(), 0.1),
         jaxobj.regularized_objective(loss, jaxobj.l2_penalty(), 0.1),
     ]
-    assert_lowers(lambda z: sum(f(z, jnp.ones(rows, int)) for f in objectives), (rows, 3))
+    assert_lowers(lambda z: sum(f(z.T @ z, z, z.argmax(-1)) for f in objectives), (*SYMBOLIC, 3))

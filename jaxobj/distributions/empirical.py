@@ -176,7 +176,7 @@ def _kl_divergence(p: Empirical, q: Distribution) -> Array | None:
     else:
         # The deviances of the outcomes seen, and q's mass on all the others.
         q_seen = jnp.where(seen, exp(log_q), 0)
-        accurate = deviance(own.value, q_seen, u).sum() + jnp.maximum(1 - q_seen.sum(), 0)
+        accurate = deviance(own.value, q_seen, u).sum() + _unseen_mass(p, q, q_seen.sum())
     value = jnp.where(jnp.isfinite(plain), refined(plain, accurate), constant(plain))
     return jnp.where(jnp.all(whole) & seen.any(), value, jnp.nan)
 
@@ -192,6 +192,22 @@ def _as_samples(given: ArrayLike) -> Array:
                 'or turn on x64 with jax.config.update("jax_enable_x64", True).'
             )
     return samples
+
+
+def _unseen_mass(p: Empirical, q: Distribution, seen: Array) -> Array:
+    """q's mass on outcomes that `p` lacks. 1 − `seen` would lose a small one, so it is summed."""
+    p, q = constant((p, q))
+    if isinstance(q, Empirical):
+        return q._average((p.log_prob(q.samples) == -jnp.inf).astype(seen.dtype))
+    rest = jnp.maximum(1 - seen, 0)
+    if p.event_shape:
+        return rest
+    # Samples that leave little unseen are nearly consecutive, so they lie well inside this window.
+    reach = p.samples.shape[0] + 64
+    counts = p.mode.astype(int) + jnp.arange(-reach, reach)
+    masses = exp(q.log_prob(counts))
+    summed = jnp.where(p.log_prob(counts) == -jnp.inf, masses, 0).sum()
+    return jnp.where(jnp.abs(summed - rest) < 4 * jnp.finfo(rest.dtype).eps, summed, rest)
 
 
 def _finite_divergence(masses: Array, values: Array, q: Categorical | Bernoulli) -> Array:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._core.arrays import as_array, as_exact, as_float, promote
+from jaxobj._core.arrays import as_array, as_float, promote
 from jaxobj._core.checks import require_one_index
 from jaxobj._core.reduction import as_weights, weighted_mean
 from jaxobj._core.types import ArrayLike
@@ -34,9 +34,10 @@ def nll(
     require_one_index({"x": x, "sample_weight": sample_weight})
     if isinstance(q, LinearCategorical):
         return streamed_nll(q, x, sample_weight, count)
-    if sample_weight is not None:
-        convert = as_exact if getattr(q, "discrete", False) is True else as_array
-        x = _replace_padding(q, convert(x, "x"), as_array(sample_weight, "sample_weight"))
+    if sample_weight is not None and not is_built_in(q):
+        x = as_array(x, "x")
+        scored = jax.eval_shape(lambda x: self_information(q, x), x)
+        x = replace_padding(q, x, cast(Array, as_weights(sample_weight, scored.shape)) != 0)
     return weighted_mean(self_information(q, x), sample_weight=sample_weight, count=count)
 
 
@@ -73,11 +74,3 @@ def mse(
     squares = jnp.where(known, error * error, lax.stop_gradient(jnp.abs(target)))
     rows = squares.sum(tuple(range(1, squares.ndim)))
     return weighted_mean(rows, sample_weight=sample_weight, count=count)
-
-
-def _replace_padding(q: Any, x: Array, weights: Array) -> Array:
-    """Swaps the observations of zero weight for ones that suit `q` better."""
-    if not is_built_in(q):
-        shape = jax.eval_shape(lambda x: self_information(q, x), x).shape
-        return replace_padding(q, x, jnp.not_equal(cast(Array, as_weights(weights, shape)), 0))
-    return x

@@ -6,7 +6,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from mpmath import mp
+from scipy import stats
 
+import jaxobj
+from benchmarks.accuracy import oracles
 from jaxobj import (
     Bernoulli,
     Binomial,
@@ -168,3 +172,26 @@ def test_value_and_gradient_are_right(case, compiled):
     got_value, got_gradient = (jax.jit(both) if compiled else both)(*map(jnp.array, inputs))
     np.testing.assert_allclose(got_value, value, rtol=1e-5)
     np.testing.assert_allclose(got_gradient, gradient, rtol=0, atol=1e-4 * np.abs(gradient).max())
+
+
+@pytest.mark.parametrize("chance", [0.7311, 0.73])
+def test_the_kl_between_close_distributions_in_different_forms(chance):
+    p, scale = np.float32(chance), np.float32(2.7185)
+    with mp.workdps(50):
+        exact = [mp.mpf(float(p)), 1 - mp.mpf(float(p))], [oracles.sigmoid(1), oracles.sigmoid(-1)]
+        want = oracles.kl(*exact), oracles.kl(*exact[::-1])
+        want += (oracles.normal_kl(0, mp.mpf(float(scale)), 0, mp.e),)
+    coins = jaxobj.Bernoulli(probs=p), jaxobj.Bernoulli(logits=1.0)
+    normals = jaxobj.Normal(0.0, scale), jaxobj.Normal(0.0, log_scale=1.0)
+    got = [jaxobj.kl_divergence(*pair) for pair in (coins, coins[::-1], normals)]
+    np.testing.assert_allclose(got, np.array(want, float), rtol=1e-5)
+
+
+def test_the_kl_from_an_empirical_that_leaves_little_unseen():
+    counts = np.arange(9)
+    masses = np.float32(stats.poisson.pmf(counts, 2).round(3))
+    p, shares = jaxobj.Empirical(counts, sample_weight=masses), masses / masses.sum(dtype=float)
+    want = shares @ (np.log(shares) - stats.poisson.logpmf(counts, 2))
+    assert jaxobj.kl_divergence(p, jaxobj.Poisson(rate=2.0)) == pytest.approx(want, rel=1e-5)
+    q = jaxobj.Empirical([0, 1, 2], sample_weight=[1, 1, 2e-6])
+    assert jaxobj.kl_divergence(jaxobj.Empirical([0, 1]), q) == pytest.approx(1e-6, rel=1e-5)
