@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxobj._core.derivatives import divide, reciprocal
+from jaxobj._core.derivatives import constant, divide, reciprocal, refined, with_slopes
 from jaxobj._special.deviance import deviance, exp_excess, log_ratio, magnitude
-from jaxobj._special.stirling import stirling_error
+from jaxobj._special.stirling import digamma_remainder, stirling_error
 
 
 def shape_divergence(a: Array, b: Array, step: Array) -> Array:
@@ -26,6 +26,14 @@ def slope_gap(a: Array, b: Array, step: Array) -> Array:
     return _stirling_gap(a, b, step, 1) - 0.5 * (step / a) ** 2 / b
 
 
+def slope_change(a: Array, b: Array, step: Array) -> Array:
+    """g′(b) − g′(a)."""
+    plain = digamma_remainder(a) - digamma_remainder(b)
+    a, b, step = constant((a, b, step))
+    close = slope_gap(a, b, step) + step * curvature(a)
+    return refined(plain, jnp.where(jnp.abs(step) < 0.5 * a, close, plain))
+
+
 def curvature(x: Array) -> Array:
     """g″(x), which is ψ′(x) − 1/x."""
     return stirling_error(x, 2) + 0.5 * reciprocal(x) ** 2
@@ -35,7 +43,8 @@ def log_gamma_gap(x: Array, step: Array) -> Array:
     """log Γ(x) + γ·(x − 1), the gap of log Γ from 1, given the `step` x − 1."""
     one = jnp.ones_like(x)
     u = log_ratio(magnitude(one), magnitude(x), -step)
-    return deviance(x, one, u) + shape_divergence(one, x, step)
+    value = deviance(x, one, u) + shape_divergence(one, *constant((x, step)))
+    return with_slopes(value, (x, slope_change(one, x, step) - u))
 
 
 def gauss_rule(count: int, like: Array) -> tuple[np.ndarray, np.ndarray]:

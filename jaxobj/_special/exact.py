@@ -105,8 +105,9 @@ def log_pair(x: Array) -> Pair:
     rest = (rounded_here(f - head) - 0.5 * upper * upper) - lower * (upper + 0.5 * lower)
     rest += f * f * f * interpolated(_log_tail, math.sqrt(0.5) - 1, math.sqrt(2) - 1, (9, 20), f)
     octave = octave.astype(x.dtype)
+    # octave·log 2, with log 2 as a short part whose multiples are exact, and a remainder.
     high, low = _ordered_sum(octave * (355 / 512), head)
-    return _ordered_sum(high, (low + octave * (math.log(2) - 355 / 512)) + rest)
+    return _ordered_sum(high, (low + octave * -2.1219444005469058e-4) + rest)
 
 
 def quotient(a: Pair, b: Pair) -> Pair:

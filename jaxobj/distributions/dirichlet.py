@@ -15,7 +15,13 @@ from jaxobj._core.checks import POSITIVE
 from jaxobj._core.derivatives import constant, divide, divide_or_zero, refined, times, with_slopes
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import draws
-from jaxobj._special.convexity import curvature, gauss_rule, shape_divergence, slope_gap
+from jaxobj._special.convexity import (
+    curvature,
+    gauss_rule,
+    shape_divergence,
+    slope_change,
+    slope_gap,
+)
 from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
 from jaxobj._special.elementary import exp
 from jaxobj._special.exact import minus_product, rounded_here
@@ -159,7 +165,7 @@ def _compare(p: Dirichlet, q: Dirichlet) -> _Comparison:
     own, other, residual = _sum(a), _sum(b), _residuals(b, a)
     expected = Magnitude(other * divide(a, own), jnp.log(other) + jnp.log(a) - jnp.log(own))
     u = log_ratio(expected, magnitude(b), -residual)
-    slopes = _slope_change(a, b, b - a) - _slope_change(own, other, _sum(b - a)) - u
+    slopes = slope_change(a, b, b - a) - slope_change(own, other, _sum(b - a)) - u
     return _Comparison(a, b, residual, deviance(b, expected.value, u).sum(-1), slopes)
 
 
@@ -168,14 +174,6 @@ def _slopes_in_target(a: Array, weights: Array, residual: Array) -> Array:
     plain = divide(weights, a) - divide(_sum(weights), _sum(a))
     bends = _sum(weights) * curvature(_sum(a)) - weights * curvature(a)
     return bends - refined(plain, residual / a)
-
-
-def _slope_change(a: Array, b: Array, step: Array) -> Array:
-    """g′(b) − g′(a)."""
-    plain = digamma_remainder(a) - digamma_remainder(b)
-    a, b, step = constant((a, b, step))
-    close = slope_gap(a, b, step) + step * curvature(a)
-    return refined(plain, jnp.where(jnp.abs(step) < 0.5 * a, close, plain))
 
 
 @jax.jit

@@ -195,3 +195,10 @@ def test_the_kl_from_an_empirical_that_leaves_little_unseen():
     assert jaxobj.kl_divergence(p, jaxobj.Poisson(rate=2.0)) == pytest.approx(want, rel=1e-5)
     q = jaxobj.Empirical([0, 1, 2], sample_weight=[1, 1, 2e-6])
     assert jaxobj.kl_divergence(jaxobj.Empirical([0, 1]), q) == pytest.approx(1e-6, rel=1e-5)
+
+
+def test_the_kl_of_a_code_that_is_nearly_its_standard_prior():
+    log_scale = np.float32([1e-6, -1e-4, 0.0, 3.0])
+    got = jaxobj.kl_divergence(jaxobj.Normal(0.0, log_scale=log_scale), jaxobj.Normal(0.0, 1.0))
+    u = 2 * log_scale.astype(float)
+    np.testing.assert_allclose(got, (np.expm1(u) - u) / 2, rtol=1e-5)
