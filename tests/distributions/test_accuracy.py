@@ -1,22 +1,31 @@
 """Seeded random inputs over the whole range of every family, against mpmath."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
 
 from benchmarks.accuracy.cases import CASES
 from benchmarks.accuracy.measure import TOLERANCES, errors, truth
+from benchmarks.accuracy.more_cases import MORE_CASES
 from tests.families import families, log_density
 
 COUNT = 40
 
 
+def marked(case):
+    """A case that mirrors another, or is built from others, is left to the slow tests."""
+    derived = case in MORE_CASES and re.search("cross-entropy|log_survival|log_scale", case.name)
+    return pytest.param(case, id=case.name, marks=pytest.mark.slow if derived else ())
+
+
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
+@pytest.mark.parametrize("case", [*map(marked, CASES)])
 def test_values_and_gradients_keep_their_digits(case, dtype):
     true = truth(case, COUNT, dtype)
-    # Both precisions take the same path when eager, so one of them covers it.
-    for compiled in (True, False) if dtype == "float32" else (True,):
+    # Formulas are compiled even in an eager call, so one precision of the basic cases covers those.
+    for compiled in (True, False) if dtype == "float32" and case not in MORE_CASES else (True,):
         with jax.enable_x64(dtype == "float64"):
             found = errors(case, case.function, true, compiled)
         for name, error, bound in zip(found._fields, found, TOLERANCES[dtype], strict=True):

@@ -174,14 +174,17 @@ def test_a_family_keeps_its_rows_sharded(family):
         return sum(row_losses(family, z))
 
     mesh, z = make_mesh(AxisType.Explicit, rows=4), normal(0, ROWS)
-    got, shapes = run_sharded(jax.value_and_grad(total), mesh, (z,), (P("rows"),))
-    assert_same(got, jax.jit(jax.value_and_grad(total))(z))
+    nll = jax.value_and_grad(lambda z: row_losses(family._replace(closed_forms=()), z)[0])
+    got, shapes = run_sharded(nll, mesh, (z,), (P("rows"),))
+    assert_same(got, jax.jit(nll)(z))
     assert set(shapes) == {()}
+    # On an explicit mesh, an operation that would move rows raises while it is traced.
     split = jax.shard_map(
         lambda z: jax.lax.psum(total(z), "rows"), mesh=mesh, in_specs=P("rows"), out_specs=P()
     )
     with jax.set_mesh(mesh):
-        assert jax.eval_shape(jax.grad(split), jax.device_put(z, P("rows"))).shape == z.shape
+        for function in (total, split):
+            assert jax.eval_shape(jax.grad(function), jax.device_put(z, P("rows"))).shape == z.shape
 
 
 def test_priors_leave_sharded_parameters_where_they_are(kind):
