@@ -21,9 +21,9 @@ def as_array(x: ArrayLike, name: str) -> Array:
         x = jnp.asarray(x)
     elif not isinstance(x, Array | bool | int | float):
         x = _as_numpy(x, name)
-    if jnp.iscomplexobj(x):
+    if not isinstance(x, int) and jnp.iscomplexobj(x):
         raise TypeError(f"{name} is complex. Pass its real and imaginary parts separately.")
-    if not isinstance(x, Array) and np.issubdtype(np.asarray(x).dtype, np.integer):
+    if type(x) is int or (not isinstance(x, Array) and np.asarray(x).dtype.kind in "iu"):
         # Without x64 JAX would wrap these around, and a huge count would become a small one.
         limit = np.iinfo(jnp.result_type(int))
         if np.any(x > limit.max) or np.any(x < limit.min):

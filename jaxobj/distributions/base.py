@@ -2,6 +2,7 @@
 
 import abc
 import functools
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
@@ -11,7 +12,7 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.arrays import as_array, as_exact, is_float, promote, with_rank, working_dtype
-from jaxobj._core.checks import as_key, common_shape, whole_number
+from jaxobj._core.checks import as_key, common_shape, require_one_index, whole_number
 from jaxobj._core.derivatives import constant
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._core.value import Value
@@ -41,6 +42,11 @@ class Distribution(Value, abc.ABC):
     """Whether `log_prob` is the logarithm of a mass, not of a density; `None` if not declared."""
 
     _built_ranks: tuple[tuple[str, int], ...] = ()
+
+    __slots__ = ("_pandas",)  # A slot is no part of the pytree.
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self)
 
     def __init_subclass__(cls) -> None:
         cls.static_fields = tuple(dict.fromkeys((*cls.static_fields, "_built_ranks")))
@@ -104,6 +110,8 @@ class Distribution(Value, abc.ABC):
                 f"p is over events of shape {self.event_shape} but q of {q.event_shape}. "
                 "Compare distributions over the same space."
             )
+        sides = ("p", self._labelled()), ("q", getattr(q, "_pandas", {}))
+        require_one_index({f"{side}'s {name}": x for side, own in sides for name, x in own.items()})
         common_shape({"p's batch": self.batch_shape, "q's batch": q.batch_shape})
 
     def aligned(self, dtype: np.dtype | None = None, rank: int | None = None) -> Self:
@@ -130,9 +138,15 @@ class Distribution(Value, abc.ABC):
 
     def _at(self, x: ArrayLike, formula: str) -> Array:
         """Checks observations, and runs the method of this name on `aligned` inputs."""
+        if hasattr(x, "iloc") and np.ndim(x) > len(self.event_shape):
+            require_one_index(self._labelled() | {"the observation": x})
         x = (as_exact if self.discrete else as_array)(x, "the observation")
         self.check_observation(x.shape)
         return _evaluate(self, x, formula)
+
+    def _labelled(self) -> dict[str, Any]:
+        """The pandas objects that gave the batch its rows, until a transformation rebuilds it."""
+        return getattr(self, "_pandas", {})
 
     def _cast(self, x: Any, dtype: np.dtype) -> Array:
         return jnp.asarray(x).astype(dtype) if is_float(x) else jnp.asarray(x)
@@ -269,8 +283,26 @@ def _checking_shapes(init: Callable[..., None]) -> Any:
         if type(self).__init__ is checked:  # not a base class's, half way through
             rank, shapes = len(self.batch_shape), self._batch_shapes().items()
             self._built_ranks = tuple(sorted((name, len(x)) for name, x in shapes if len(x) < rank))
+            if any(map(_has_labels, (*args, *kwargs.values()))):
+                _note_labels(self, inspect.signature(init).bind(self, *args, **kwargs).arguments)
 
     return checked
+
+
+def _has_labels(x: Any) -> bool:
+    return bool(x._labelled()) if isinstance(x, Distribution) else hasattr(x, "iloc")
+
+
+def _note_labels(q: Distribution, arguments: Mapping[str, Any]) -> None:
+    """Checks that the pandas arguments with a batch axis agree, and keeps them for later checks."""
+    found = {}
+    for name, x in filter(lambda entry: _has_labels(entry[1]), arguments.items()):
+        if isinstance(x, Distribution):
+            found |= x._labelled() if len(x.batch_shape) > q.event_ndims.get(name, 0) else {}
+        elif x.ndim > q.event_ndims.get(name, 0):
+            found[name] = x
+    require_one_index(found)
+    object.__setattr__(q, "_pandas", found)
 
 
 @jax.jit(static_argnums=2)

@@ -35,13 +35,14 @@ class Independent(Distribution):
     static_fields = ("ndims",)
 
     def __init__(self, q: Distribution, ndims: int = 1) -> None:
-        self.q: Any = as_distribution(q, "q")
-        self.ndims = whole_number(ndims, "ndims", 0)
-        if self.ndims > len(q.batch_shape):
+        q, ndims = as_distribution(q, "q"), whole_number(ndims, "ndims", 0)
+        if ndims > len(q.batch_shape):
             raise ValueError(
                 f"ndims is {ndims}, but q's batch has shape {q.batch_shape}. Give one of its "
                 "parameters the event's shape, as in Normal(jnp.zeros(d), 1.0)."
             )
+        self.q: Any = q.q if isinstance(q, Independent) else q
+        self.ndims: int = ndims + (q.ndims if isinstance(q, Independent) else 0)
 
     @property
     def event_ndims(self) -> Mapping[str, int]:  # pyright: ignore[reportIncompatibleVariableOverride]

@@ -44,7 +44,8 @@ def with_prior(
 
     Args:
         optimizer: A whole optax optimiser. `init` raises if it decays the weights itself, or sums
-            the gradients of several calls.
+            the gradients of several calls. It finds that out by a short trial, which needs
+            hyperparameters that are not being traced.
         prior: The prior.
         num_data: The total weight of the whole data set: its rows, or its unmasked tokens.
 

@@ -49,6 +49,13 @@ def test_a_mixture_of_masked_classes_and_one_of_vectors():
     np.testing.assert_allclose(q.variance[0], 1 + logits.var(0))
 
 
+def test_the_kl_adds_up_over_the_event_however_it_was_nested():
+    p = Independent(Independent(Normal(np.ones((5, 4, 3)), 1.0)))
+    np.testing.assert_array_equal(
+        jaxobj.kl_divergence(p, Independent(Normal(np.zeros((4, 3)), 1.0), 2)), [6] * 5
+    )
+
+
 def test_a_mixture_keeps_its_rows_out_of_vmap():
     locs, scales = np.float32([[0, 1], [2, 3]]), np.float32([1, 2])
     q = jax.vmap(lambda m, s: Mixture(Normal(m, s), probs=[1, 1]))(locs, scales)

@@ -1,6 +1,7 @@
 """Raw data in a direct call: dates, large integers, pandas indexes, padding and weights."""
 
 import datetime
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -81,6 +82,10 @@ def test_an_integer_location_is_nan_under_jit_only_where_its_rounding_shows():
     "call",
     [
         mse,
+        lambda a, b: nll(Normal(a, 1), b),
+        lambda a, b: entropy(Normal(a, scale=b)).sum(),
+        lambda a, b: jaxobj.kl_divergence(Normal(a, 1), Normal(b, 1)).sum(),
+        lambda a, b: nll(jaxobj.ZeroInflated(Poisson(rate=a), probs=0.5), b),
         lambda a, b: jaxobj.weighted_mean(a, sample_weight=b),
         lambda a, b: nll(Normal(0, 1), a, sample_weight=b),
         lambda a, b: Empirical(a, sample_weight=b).mean,
@@ -92,6 +97,12 @@ def test_pandas_rows_in_another_order_are_refused(call):
     assert np.isfinite(call(column[::-1], column[::-1]))
     with pytest.raises(ValueError, match="different pandas indexes"):
         call(column, column[::-1])
+
+
+def test_an_index_of_classes_is_not_one_of_rows_and_no_index_joins_the_pytree():
+    labels = pd.Series([1, 0], index=[7, 3])
+    assert nll(jaxobj.Categorical(probs=labels.value_counts()), labels) == pytest.approx(np.log(2))
+    assert len(jax.tree.leaves(pickle.loads(pickle.dumps(Normal(labels, 1))))) == 2
 
 
 class Shifted:
