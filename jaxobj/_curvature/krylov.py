@@ -11,6 +11,8 @@ from jax import Array, lax
 Product = Callable[[Array], Array]
 
 _PROBES = 4  # Their mean square gives each row's norm to about a third.
+_FAR = 3  # A row whose norm is off by more than e to this power needs another round.
+_AVERAGING = 0.3
 _FIRST_ROUNDS = 8  # A round halves the logarithm of the error, so these cover 77 decades.
 
 
@@ -37,10 +39,12 @@ def conjugate_gradients(
     accuracy: Array | float,
     most: int,
     precondition: Product = lambda v: v,
+    longest: Array | None = None,
 ) -> Iterate:
     """Solves a symmetric system, until the residual's norm is `accuracy` times that of `v`.
 
-    It reports a direction of negative curvature, which `jax.scipy.sparse.linalg.cg` cannot.
+    It reports a direction of negative curvature, which `jax.scipy.sparse.linalg.cg` cannot. It
+    gives up on a solution whose norm has passed `longest`.
     """
     size = jnp.abs(v).max()
     size = jnp.where(size > 0, size, 1)  # Squares of `v` itself may be out of range.
@@ -58,12 +62,15 @@ def conjugate_gradients(
         solved = (residual * residual).sum() <= goal
         return Iterate(solution, residual, direction, bend, alignment, old.iterations + 1, solved)
 
+    def unfinished(state: Iterate) -> Array:
+        hopeful = ~state.solved & (state.bend > 0) & (state.iterations < most)
+        if longest is None:
+            return hopeful
+        return hopeful & (size * jnp.linalg.norm(state.solution) < longest)
+
     zeros, one = jnp.zeros_like(v), jnp.ones((), v.dtype)
-    last = lax.while_loop(
-        lambda state: ~state.solved & (state.bend > 0) & (state.iterations < most),
-        iterate,
-        Iterate(zeros, v, zeros, one, one, jnp.int32(0), goal == 0),
-    )
+    first = Iterate(zeros, v, zeros, one, one, jnp.int32(0), goal == 0)
+    last = lax.while_loop(unfinished, iterate, first)
     return last._replace(solution=size * last.solution, residual=size * last.residual)
 
 
@@ -84,7 +91,10 @@ def equilibrate(product: Product, estimate: Array, seed: Array | int) -> Array:
         rows = jax.vmap(row)(jnp.arange(_PROBES))
         size = jnp.abs(rows).max(0)
         norms = size * jnp.sqrt(jnp.square(rows / positive(size)[None]).mean(0))
-        return positive(old) * norms, index + 1, ((norms > 0) & (jnp.abs(jnp.log(norms)) > 3)).any()
+        far = (norms > 0) & (jnp.abs(jnp.log(norms)) > _FAR)
+        # A change no larger than the probes' own scatter is averaged in, and not believed.
+        factor = jnp.where((old > 0) & (jnp.abs(jnp.log(norms)) < 1), norms**_AVERAGING, norms)
+        return positive(old) * factor, index + 1, far.any() | ~estimate.any() & (index == 0)
 
     first = estimate, jnp.int32(0), jnp.array(True)
     return lax.while_loop(lambda state: state[2] & (state[1] < _FIRST_ROUNDS), refine, first)[0]

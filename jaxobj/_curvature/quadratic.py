@@ -116,11 +116,11 @@ class Scaled:
     def random(self, seed: Array | int) -> Array:
         return jnp.where(self.free, scatter(self.scale, seed), 0)
 
-    def solver(self, shift: Array | float, accuracy: float) -> Solve:
+    def solver(self, shift: Array | float, accuracy: float, longest: Array | None = None) -> Solve:
         """Conjugate gradients on the Hessian plus `shift` times the identity."""
         precondition = self.quadratic.preconditioner(self.scale, shift)
         return lambda v: conjugate_gradients(
-            lambda u: self.product(u) + shift * u, v, accuracy, self.most, precondition
+            lambda u: self.product(u) + shift * u, v, accuracy, self.most, precondition, longest
         )
 
     def curves_down(self, margin: Array | float, eps: float, wanted: Array) -> Iterate:

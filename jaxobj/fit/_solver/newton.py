@@ -11,7 +11,13 @@ from jaxobj._curvature.problem import Point, Problem
 from jaxobj._curvature.quadratic import Dense, Quadratic
 from jaxobj.fit._solver import thresholds as limits
 from jaxobj.fit._solver.method import Advance
-from jaxobj.fit._solver.stationarity import change, is_negligible, least_damping, newton_point
+from jaxobj.fit._solver.stationarity import (
+    attainable,
+    change,
+    is_negligible,
+    least_damping,
+    newton_point,
+)
 
 
 class Damping(NamedTuple):
@@ -84,7 +90,7 @@ class Newton:
         quadratic, diagonal = measured._replace(stored=trials.stored), measured.diagonal
         floor, wanted = least_damping(problem), _steps_per_matrix(quadratic)
         shift = amount * positive(scale) + floor * quadratic.diagonal
-        accuracy = jnp.clip(jnp.sqrt(residual), *limits.STEP_ACCURACY)
+        accuracy = attainable(problem, jnp.sqrt(residual).clip(*limits.STEP_ACCURACY), residual)
         target = newton_point(problem, point, quadratic, shift, accuracy, limits.ENTRY)
         trial, step = problem.point(target), target - point.x
         predicted = (step * (point.gradient + 0.5 * quadratic.product(step))).sum()

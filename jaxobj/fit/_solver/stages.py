@@ -23,8 +23,10 @@ from jaxobj._core.progress import Progress
 from jaxobj._core.trees import floating
 from jaxobj._core.types import PyTree
 from jaxobj._curvature.fisher import has_fisher
+from jaxobj._curvature.krylov import equilibrate
 from jaxobj._curvature.problem import Bounds, Problem
 from jaxobj._curvature.products import Curvature, any_in_batch, exact_products
+from jaxobj._curvature.quadratic import MatrixFree, Scaled
 from jaxobj._curvature.witness import witness
 from jaxobj.fit._solver import thresholds as limits
 from jaxobj.fit._solver.first_order import FirstOrder, rehearse
@@ -105,8 +107,9 @@ class Solver:
         def loop(part: Problem, start: Array, steps: Array) -> Stop:
             optimizer, most = self.task.optimizer, jnp.int32(self.task.max_steps)
             method = Newton(part, self.tol) if optimizer is None else FirstOrder(part, optimizer)
-            most = jnp.minimum(most, limits.TRIAL_STEPS) if form is Form.TRIAL else most
             curvature = Curvature(part, fisher)
+            if form is Form.TRIAL:
+                most = jnp.minimum(most, limits.TRIAL_STEPS * _is_easy(curvature, start))
             return run(method, curvature, form.iterations, start, steps, most, self.tol, self.bar)
 
         confirm = functools.partial(certify, iterations=form.iterations, tol=self.tol)
@@ -148,7 +151,7 @@ def solve_now(task: Task, seen: Trace, progress: bool) -> tuple[PyTree, Array, R
     params, value, report = None, np.nan, Report(None, np.int32(0), None, RUNNING, None)
     for form in forms(task, any(seen.outputs[0])):
         params, value, report, stop = call(_descend, form, report.x, report.steps)
-        if stop is not None and int(report.status) == RUNNING:
+        if stop is not None and _needs_verdict(form, *jax.device_get((report.status, stop.status))):
             report = call(_examine, form, report, stop)
         if int(report.status) == Status.CONVERGED:
             break
@@ -165,13 +168,15 @@ def solve_traced(task: Task, *, progress: bool) -> tuple[PyTree, Array, Report]:
             report, stop = solver.descend(form, report.x, report.steps)
             if stop is None:
                 return report
-            return _unless_converged(report, lambda: solver.examine(form, report, stop))
+            wanted = _needs_verdict(form, report.status, stop.status)
+            return _where(wanted, lambda: solver.examine(form, report, stop), report)
 
         def solve(x: Array) -> tuple[Array, Array]:
             first, *others = forms(task, any(problem.leaf_kinks))
             report = attempt(first, Report(x, jnp.int32(0), None, None, None))
             for form in others:
-                report = _unless_converged(report, functools.partial(attempt, form, report))
+                stage = functools.partial(attempt, form, report)
+                report = _where(report.status != Status.CONVERGED, stage, report)
             figures = jnp.stack([figure.astype(x.dtype) for figure in report[1:4]])
             return report.x, figures
 
@@ -194,7 +199,18 @@ def _examine(task: Task, report: Report, stop: Stop, *, form: Form, progress: bo
         return Solver(task, progress).examine(form, report, stop)
 
 
-def _unless_converged(report: Report, stage: Callable[[], Report]) -> Report:
-    converged = report.status == Status.CONVERGED
-    new = lax.cond(any_in_batch(~converged), stage, lambda: report)
-    return optax.tree.where(converged, report, new)
+def _is_easy(curvature: Curvature, x: Array) -> Array:
+    """Whether the curvature is so well conditioned that products will beat a matrix."""
+    product = curvature.product(x)
+    quadratic = MatrixFree(equilibrate(product, jnp.zeros_like(x), 0), product, 0)
+    system = Scaled(product, quadratic, jnp.ones(x.shape, bool), limits.PILOT_ITERATIONS)
+    return system.solver(0.0, limits.PILOT_ACCURACY)(system.product(system.random(0))).solved
+
+
+def _needs_verdict(form: Form, status: Array, stopped: Array) -> Array:
+    """A trial that has failed needs none, since the next form goes on from there."""
+    return (status == RUNNING) & ((stopped == Status.CONVERGED) | (form is not Form.TRIAL))
+
+
+def _where(wanted: Array, stage: Callable[[], Report], report: Report) -> Report:
+    return optax.tree.where(wanted, lax.cond(any_in_batch(wanted), stage, lambda: report), report)

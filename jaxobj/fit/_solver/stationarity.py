@@ -39,7 +39,8 @@ def assess(problem: Problem, point: Point, quadratic: Quadratic, tol: Array) -> 
     # A small residual bounds the error only by the condition number; a Newton step shows it.
     def solve(state: tuple[Array, Array]) -> tuple[Array, Array]:
         shift = state[1] * positive(diagonal)
-        target = newton_point(problem, point, quadratic, shift, limits.STEP_CHECK_ACCURACY)
+        digits = attainable(problem, limits.STEP_CHECK_ACCURACY, residual)
+        target = newton_point(problem, point, quadratic, shift, digits)
         return target - point.x, limits.ROUNDINGS * state[1]
 
     def unsolved(state: tuple[Array, Array]) -> Array:
@@ -58,8 +59,15 @@ def assess(problem: Problem, point: Point, quadratic: Quadratic, tol: Array) -> 
     # Along a duplicated column the step is long, but only rounding gives it a slope.
     aimless = decrement <= limits.NOISE * problem.eps * (jnp.abs(step) * noise).sum()
     exact = is_negligible(problem, step, point.x, quadratic, tol)
+    if not isinstance(quadratic, Dense):  # Polishing by products is costly, and can gain no more.
+        exact |= residual <= limits.NOISE * problem.eps
     located = (short.all() & ~held) | aimless
     return Assessment(yardstick, residual, residual <= tol, step, decrement, exact, located)
+
+
+def attainable(problem: Problem, accuracy: Array | float, residual: Array) -> Array:
+    """The accuracy to ask of a step's system: none of a gradient's rounding can be solved for."""
+    return jnp.maximum(accuracy, jnp.minimum(problem.eps / residual, limits.ROUGHEST_SOLVE))
 
 
 def accuracy(tol: Array) -> Array:

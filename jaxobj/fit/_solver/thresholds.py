@@ -12,8 +12,10 @@ DENSE_LIMIT = 1000
 COSTLY_SIZE, COSTLY_WORK = 256, 1e8
 """A matrix costs a product for each parameter, and a well-conditioned fit about 250 in all. Above
 this size, and this many rows·parameters², products are tried first."""
-TRIAL_STEPS, TRIAL_ITERATIONS = 30, 60
+TRIAL_STEPS, TRIAL_ITERATIONS = 20, 60
 """The steps, and the products in each, after which that trial has cost as much as the matrices."""
+PILOT_ITERATIONS, PILOT_ACCURACY = 20, 1e-4
+"""It is made only if a system at the start is solved this easily. Later ones are harder."""
 ITERATIONS = 250
 """Products for one step without a matrix. A new gradient is worth more than further ones."""
 VERDICT_EFFORT = 4
@@ -55,6 +57,8 @@ BFGS_SIZE, PARAMETERS_PER_GRADIENT, MOST_BFGS_STEPS = 10, 5, 30
 updates keep it current. Below 10 parameters a fresh one is worth more than it costs."""
 STEP_ACCURACY = 1e-3, 0.1
 """Limits on the √residual to which a step's system is solved, for superlinear convergence."""
+ROUGHEST_SOLVE = 0.5
+"""Even a gradient that is all rounding is solved to this, so that the step has a length."""
 ENTRY = 0.5
 """A pinned coordinate is freed if it is pulled this share as hard as the most pulled, which keeps
 the free ones few when there are more features than rows."""

@@ -34,16 +34,15 @@ def certify(problem: Problem, stop: Stop, iterations: int | None, tol: Array) ->
     if problem.eps > limits.TRUSTED_EPS:  # The bound is too coarse ever to pass.
         return jnp.array(False)
     system, wanted = _hessian(problem, stop, iterations), stop.status == Status.CONVERGED
-    size = problem.start.size
-    solve = system.solver(least_damping(problem), limits.UNSEEN / size**0.5)
-    found = solve(jnp.where(wanted, system.random(0), 0))
     slopes = jnp.abs(problem.subgradient(stop.point))
     slopes += limits.SAFETY * problem.eps * stop.found.yardstick
-    error = jnp.linalg.norm(found.solution) * jnp.linalg.norm(system.scale * slopes)
     terms = jnp.abs(stop.point.x) * jnp.sqrt(system.quadratic.diagonal)
-    accurate = (~system.free | (error < accuracy(tol) * terms)).all()
+    allowed = accuracy(tol) * jnp.where(system.free, terms, jnp.inf).min()
+    longest = allowed / jnp.linalg.norm(system.scale * slopes)
+    solve = system.solver(least_damping(problem), limits.UNSEEN / problem.start.size**0.5, longest)
+    found = solve(jnp.where(wanted, system.random(0), 0))
     inflection = Surroundings(problem, stop, system.quadratic).falls_beyond()
-    return wanted & found.solved & accurate & ~inflection
+    return wanted & found.solved & (jnp.linalg.norm(found.solution) < longest) & ~inflection
 
 
 def examine(problem: Problem, stop: Stop, iterations: int | None, tol: Array) -> Verdict:
@@ -53,7 +52,8 @@ def examine(problem: Problem, stop: Stop, iterations: int | None, tol: Array) ->
     around, solve = Surroundings(problem, stop, quadratic), system.solver(shift, limits.UNSEEN)
     stationary = (status == Status.CONVERGED) | (status == Status.ILL_CONDITIONED)
     wanted = stationary if iterations else status != Status.NOT_FINITE
-    weak, singular, bend = _weakest(system, solve, problem.eps, wanted)
+    weak, left, bend, pure, _ = _weakest(system, solve, problem.eps, wanted)
+    singular, null = ~(left <= limits.UNSEEN), pure > 1
     profile = around.profile(system.scale * weak, wanted)
 
     allowed = allowed_error(problem, point, quadratic.diagonal, tol)
@@ -75,7 +75,7 @@ def examine(problem: Problem, stop: Stop, iterations: int | None, tol: Array) ->
     sound &= ~falls
 
     margin = jnp.maximum(problem.eps**0.5, jnp.minimum(tol, limits.DOWNWARD))
-    down = system.curves_down(margin, problem.eps, stationary & singular)
+    down = system.curves_down(margin, problem.eps, stationary & singular & ~null)
     outcomes = {
         Status.NOT_FINITE: status == Status.NOT_FINITE,
         Status.SADDLE: ~plateau & ((down.bend < 0) | (falls & ~singular)),
@@ -127,8 +127,8 @@ class _Filter(NamedTuple):
     rounds: Array
 
 
-def _weakest(system: Scaled, solve: Solve, eps: float, wanted: Array) -> tuple[Array, Array, Array]:
-    """The weakest direction, whether the Hessian is singular or negative there, and its curvature.
+def _weakest(system: Scaled, solve: Solve, eps: float, wanted: Array) -> _Filter:
+    """The weakest direction. Some of it is left if the Hessian is singular or negative there.
 
     Each round takes from a random vector all that the Hessian holds in place. However badly the
     systems are solved, the vector's part in any other direction stays.
@@ -154,8 +154,7 @@ def _weakest(system: Scaled, solve: Solve, eps: float, wanted: Array) -> tuple[A
     start, zero = jnp.where(wanted, system.random(0), 0), jnp.int32(0)
     size = jnp.linalg.norm(start)
     first = _Filter(start / positive(size), size, jnp.ones_like(size), zero, zero)
-    last = lax.while_loop(unfinished, purify, first)
-    return last.direction, ~(last.size <= limits.UNSEEN), last.bend
+    return lax.while_loop(unfinished, purify, first)
 
 
 def _error(
