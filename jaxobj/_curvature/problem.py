@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 from jax.flatten_util import ravel_pytree
 
@@ -63,8 +63,12 @@ class Problem:
         self.eps = coarsest_eps(self._program.jaxpr, [True])
         """The rounding of the narrowest float that the parameters pass through."""
         # A minimum of exactly 0 is approached for ever, so some value must count as nothing.
-        # A likelihood is in nats; the units of any other function may be far smaller.
-        self.negligible = self.eps**2 if objective.is_log_joint else self.eps**3
+        # A likelihood is in nats; any other function's units are known only from its start.
+        self.negligible: Array | float = self.eps**2
+        if not objective.is_log_joint:
+            size = jnp.abs(lax.stop_gradient(self.smooth(self.start)))
+            least = jnp.finfo(size.dtype).tiny / self.eps
+            self.negligible = jnp.fmax(self.eps**3 * jnp.fmin(size, 1), least)
 
     def params(self, x: Array) -> PyTree:
         """The user's tree at `x`."""

@@ -86,6 +86,14 @@ def test_random_draws_and_float32_code_are_left_as_the_caller_has_them():
     np.testing.assert_allclose(fit.minimize(fixed, 0.0).params, 2, rtol=1e-5)
 
 
+def test_the_units_of_the_objective_do_not_matter():
+    def rosenbrock(w, unit):
+        return unit * (100 * (w[1] - w[0] ** 2) ** 2 + (1 - w[0]) ** 2)
+
+    for unit in (1e-70, 1e30):
+        np.testing.assert_allclose(fit.minimize(rosenbrock, np.zeros(2), unit).params, 1, rtol=1e-6)
+
+
 def test_parameters_without_influence_at_the_start_are_named():
     def loss(p, t, y):
         return jaxobj.mse(p["a"] + p["b"] * jnp.exp(-p["k"] * t), y)

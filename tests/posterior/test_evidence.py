@@ -75,6 +75,12 @@ def test_the_gradient_includes_how_the_curvature_moves_with_the_fit():
     np.testing.assert_allclose([found.hyper, found.log_evidence], [want.x, -want.fun], rtol=1e-6)
 
 
+def test_a_scale_that_starts_far_too_small_to_matter_is_found():
+    found = posterior.maximize_evidence(separate_means, -25.0, 0.0, [5.0])
+    assert found.converged
+    np.testing.assert_allclose(np.exp(2 * found.hyper), 24, rtol=1e-5)
+
+
 def test_an_unfinished_search_warns():
     with pytest.warns(fit.ConvergenceWarning, match="max_steps"):
         found = posterior.maximize_evidence(separate_means, 0.0, 0.0, [400.0], max_steps=1)
