@@ -139,7 +139,7 @@ def dirichlet_cross_entropy(p: Dirichlet, q: Dirichlet) -> Array:
     at_mean = share_terms(b, _sum(b), mean, residual)[0].sum(-1) + gamma_remainder(b.sum(-1))
     spread = (b - 1) * (digamma_remainder(a) - digamma_remainder(_sum(a)))
     # b − 1 is rounded where b is huge, and residual − 1 cancels where b is near 1.
-    shifted = jnp.where(_sum(b) < 1e4, _residuals(b - 1, a), residual - 1 + a.shape[-1] * mean)
+    shifted = jnp.where(b < 1e4, _residuals(b - 1, a), residual - 1 + a.shape[-1] * mean)
     terms = (a, _slopes_in_target(a, b - 1, shifted)), (b, slopes_in_b)
     return with_slopes(spread.sum(-1) - at_mean, *terms)
 
