@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -82,7 +81,7 @@ def caller_dtypes(params: PyTree) -> PyTree:
 
 def narrowed(x: Array, dtype: Any) -> Array:
     """A result in the caller's dtype."""
-    return jnp.asarray(_cast(x, dtype) if is_float(x) else np.asarray(x, dtype))
+    return jax.device_put(_cast(x, dtype) if is_float(x) else np.asarray(x, dtype))
 
 
 def _cast(x: Any, dtype: Any) -> Any:

@@ -131,7 +131,7 @@ def test_the_gradient_through_a_failed_fit_is_nan():
     assert np.isnan(jax.jit(jax.grad(unfinished))(3.0))
 
 
-def test_a_second_call_compiles_nothing_and_other_leaves_pass_through():
+def test_a_second_call_does_not_trace_the_solver_and_other_leaves_pass_through():
     traces = []
 
     def loglik(params, x, y):
@@ -145,6 +145,7 @@ def test_a_second_call_compiles_nothing_and_other_leaves_pass_through():
         objective = jaxobj.map_objective(loglik, jaxobj.gaussian_prior(scale=scale))
         found = fit.minimize(objective, start, x, y, max_steps=steps)
         counts.append(len(traces))
+    assert counts[1] == counts[0] + 1
     assert (found.params["f"], found.params["n"]) == (jnp.negative, 3)
     np.testing.assert_allclose(found.params["w"], ridge(-x, y, 4.0), rtol=1e-10)
     np.testing.assert_allclose(found.value, objective(found.params, x, y), rtol=1e-12)
@@ -213,3 +214,33 @@ def test_many_sorted_rows_are_solved_though_the_first_matrix_sees_only_some():
     found = fit.minimize(jaxobj.mle_objective(GAUSSIAN), np.zeros(40), x, y)
     assert found.converged
     np.testing.assert_allclose(found.params, ridge(x, y, 0.0), atol=1e-11)
+
+
+@pytest.mark.slow
+def test_a_wide_lasso_multiplies_by_its_working_set_alone():
+    x, y = regression(100, 1200)
+    loglik = jaxobj.log_likelihood(lambda p, x: jaxobj.Normal(x @ p["w"] + p["b"], 1.0))
+    objective = jaxobj.map_objective(loglik, jaxobj.laplace_prior(rate=20.0, select="w"))
+    solve = jax.jit(lambda x, y: fit.minimize(objective, {"w": np.zeros(1200), "b": 0.0}, x, y))
+    found = solve(x, y)
+    want = elastic_net(x - x.mean(0), y - y.mean(), 20.0)
+    assert_same_sparse(found._replace(params=found.params["w"]), want)
+    assert found.steps < 60
+    assert "100x256" in solve.lower(x, y).as_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("shared", [0.0, 5.0], ids=["products", "then a matrix"])
+def test_a_costly_matrix_is_formed_only_if_needed(shared):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1500, 30)) + shared * rng.normal(size=(1500, 30)).cumsum(1)
+    y = (x[:, :10] / x[:, :10].std(0) + rng.gumbel(size=(1500, 10))).argmax(1)
+    loglik = jaxobj.log_likelihood(
+        lambda p, x: jaxobj.Categorical(logits=x @ p["w"] + p["b"][None])
+    )
+    objective = jaxobj.map_objective(loglik, jaxobj.gaussian_prior(scale=1.0, select="w"))
+    found = fit.minimize(objective, {"w": np.zeros((30, 10)), "b": np.zeros(10)}, x, y)
+    peer = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(x, y)
+    assert found.converged
+    assert (found.steps <= 20) == (not shared)
+    np.testing.assert_allclose(found.params["w"], peer.coef_.T, atol=1e-7)

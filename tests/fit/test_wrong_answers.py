@@ -139,7 +139,7 @@ class TestAboveAThousandParameters:
 
     def test_one_group_that_is_all_1_is_a_plateau(self, solve):
         def model(p, x, group):
-            return jaxobj.Bernoulli(logits=p["slope"] * x + p["effects"][group])
+            return jaxobj.Bernoulli(logits=p["slope"] * x + p["effects"][group] + p["intercept"])
 
         rng, objective = (
             np.random.default_rng(0),
@@ -148,9 +148,10 @@ class TestAboveAThousandParameters:
         x = rng.normal(size=self.GROUP.size)
         y = x + rng.logistic(size=x.size) > 0
         y[::12], y[1::12] = 0, 1
-        assert solve(objective, self.START, x, self.GROUP, y).converged
+        start = self.START | {"intercept": 0.0}
+        assert solve(objective, start, x, self.GROUP, y).converged
         y[self.GROUP == 7] = 1
-        assert solve(objective, self.START, x, self.GROUP, y).status == Status.FLAT
+        assert solve(objective, start, x, self.GROUP, y).status == Status.FLAT
 
     def test_a_covariate_far_from_0_is_right_or_refused(self, solve):
         def loss(p, x, group, y):

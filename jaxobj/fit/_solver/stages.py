@@ -148,14 +148,16 @@ def solve_now(task: Task, seen: Trace, progress: bool) -> tuple[PyTree, Array, R
         options = {"form": form, "progress": progress}
         return compilation.run(stage, (task, *state), options, seen, optimized=not hasty)
 
-    params, value, report = None, np.nan, Report(None, np.int32(0), None, RUNNING, None)
+    params: PyTree = None
+    value: Any = None
+    report = Report(None, np.int32(0), None, RUNNING, None)
     for form in forms(task, any(seen.outputs[0])):
         params, value, report, stop = call(_descend, form, report.x, report.steps)
         if stop is not None and _needs_verdict(form, *jax.device_get((report.status, stop.status))):
             report = call(_examine, form, report, stop)
         if int(report.status) == Status.CONVERGED:
             break
-    return params, jnp.asarray(value), report
+    return params, value, report
 
 
 def solve_traced(task: Task, *, progress: bool) -> tuple[PyTree, Array, Report]:

@@ -66,20 +66,25 @@ class Surroundings:
 
         return lax.fori_loop(0, wanted * limits.VALLEY_TRIALS, uneven, jnp.array(False))
 
-    def plateau(self, unsettled: Array) -> tuple[Array, Array]:
+    def plateau(self, unsettled: Array, redundant: Array) -> tuple[Array, Array]:
         """Whether the minimiser lies at infinity, and each coordinate's share in that.
 
         Take the part of x that the curvature cannot hold in place, or the `unsettled` coordinates.
         On a plateau the value rises when that part is removed, but not when it is doubled. Along
-        a duplicated column it rises neither way.
+        a duplicated column it rises neither way, and with no other weak direction than such a
+        `redundant` one only single coordinates can be loose.
         """
         problem, x, diagonal = self.problem, self.point.x, self.quadratic.diagonal
         hold = limits.CLEAR * self.resolution / jnp.square(x)
         hold += limits.LOOSE_DAMPING * least_damping(problem) * diagonal
         movable = problem.free(x) & jnp.isfinite(hold)
         hold = jnp.where(movable, hold, 1)
+        faint = (movable & (diagonal < limits.PLATEAU * hold)).any()
         loose = lax.fori_loop(
-            0, 2, lambda _, v: self.quadratic.solve(hold * v, hold, movable, limits.ACCURACY), x
+            0,
+            2,
+            lambda _, v: self.quadratic.solve(hold * v, hold, movable, limits.ACCURACY),
+            jnp.where(redundant & ~faint, 0, x),
         )
         parts = jnp.stack([loose, jnp.where(unsettled, x, 0)])
         steps = jnp.concatenate([parts, -limits.INWARD * parts])

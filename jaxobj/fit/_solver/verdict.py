@@ -69,7 +69,7 @@ def examine(problem: Problem, stop: Stop, iterations: int | None, tol: Array) ->
     kinked = singular & ~profile.flat & (expected + (dead * weak * weak).sum() > limits.KINKED)
     dead &= singular & (jnp.abs(weak) > problem.eps**0.5)
     numb = stationary & (around.has_influence(dead) | (dead.any() & (dead == system.free).all()))
-    plateau, loose = around.plateau(jnp.abs(found.step) > allowed)
+    plateau, loose = around.plateau(jnp.abs(found.step) > allowed, stationary & null & profile.flat)
     curved, falls = stationary & singular & ~profile.flat, stationary & around.falls_beyond()
     endless = curved & (profile.lopsided | around.runs_off(system.scale * weak, curved & sound))
     sound &= ~falls
@@ -136,8 +136,10 @@ def _weakest(system: Scaled, solve: Solve, eps: float, wanted: Array) -> _Filter
 
     def purify(old: _Filter) -> _Filter:
         image = system.product(old.direction)
-        rest = old.direction - solve(image).solution
-        size, pure = jnp.linalg.norm(rest), jnp.linalg.norm(image) <= limits.NOISE * eps
+        pure = jnp.linalg.norm(image) <= limits.NOISE * eps
+        enough = pure & (old.pure > 0) & (eps < limits.TRUSTED_EPS)
+        rest = old.direction - solve(jnp.where(enough, 0, image)).solution
+        size = jnp.linalg.norm(rest)
         return _Filter(
             jnp.where(size > 0, rest / size, old.direction),
             old.size * size,
