@@ -41,11 +41,12 @@ def explaining_frames(data: tuple[Any, ...]) -> Iterator[None]:
     try:
         yield
     except (TypeError, IndexError, AttributeError) as error:
-        columns = [name for x in jax.tree.leaves(data) for name in getattr(x, "columns", ())]
-        missing = getattr(error, "name", None)
-        if columns and (
-            missing in columns or re.search(r"string index|non-tuple seq|index.*'", str(error))
-        ):
+        frames = [x for x in jax.tree.leaves(data) if hasattr(x, "columns")]
+        missing, text = getattr(error, "name", None), str(error)
+        by_attribute = isinstance(getattr(error, "obj", None), Array) and any(
+            hasattr(frame, missing or "") for frame in frames
+        )
+        if by_attribute or (frames and re.search("string index|non-tuple sequence", text)):
             raise TypeError(
                 "A DataFrame reaches the model as one array, without its names. To use columns "
                 'by name, as in x["age"], pass dict(frame) in place of the frame.'

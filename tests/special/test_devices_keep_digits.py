@@ -1,6 +1,5 @@
 """What keeps the accuracy rule on accelerators, as far as a program's text can show it."""
 
-
 import jax
 import jax.numpy as jnp
 import pytest
