@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxobj._core.branches import any_in_batch
 from jaxobj._core.data import Dataset
 from jaxobj._core.reduction import as_weights, total_weight, weighted_sum
 from jaxobj._curvature.fisher import local_divergence
@@ -189,14 +190,3 @@ def _cut(rows: Dataset, count: int, start: Array | int, size: int) -> Dataset:
         return lax.dynamic_slice_in_dim(x, start, size) if jnp.shape(x)[:1] == (count,) else x
 
     return jax.tree.map(cut, rows)
-
-
-@jax.custom_batching.custom_vmap
-def any_in_batch(flag: Array) -> Array:
-    """The flag; under `vmap`, whether any is set, so that a `cond` on it stays a real branch."""
-    return flag
-
-
-@any_in_batch.def_vmap
-def _any_in_batch_vmap(size: int, batched: list[bool], flag: Array) -> tuple[Array, bool]:
-    return any_in_batch(flag.any()), False

@@ -117,6 +117,7 @@ def test_a_kink_is_called_one(name):
     )
 
 
+@pytest.mark.slow
 def test_underdispersed_counts_put_the_concentration_at_infinity():
     def model(p):
         return jaxobj.NegativeBinomial(log_mean=p["mean"], concentration=jnp.exp(p["size"]))

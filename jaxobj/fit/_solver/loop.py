@@ -7,10 +7,11 @@ import jax.numpy as jnp
 import optax
 from jax import Array, lax
 
+from jaxobj._core.branches import any_in_batch
 from jaxobj._core.progress import Progress
 from jaxobj._curvature.krylov import equilibrate
 from jaxobj._curvature.problem import Point, Problem
-from jaxobj._curvature.products import Curvature, any_in_batch
+from jaxobj._curvature.products import Curvature
 from jaxobj._curvature.quadratic import Dense, MatrixFree, Quadratic
 from jaxobj.fit._solver import thresholds as limits
 from jaxobj.fit._solver.method import Method

@@ -16,6 +16,7 @@ import optax
 from jax import Array, lax
 
 from jaxobj._core import compilation
+from jaxobj._core.branches import any_in_batch
 from jaxobj._core.compilation import Trace
 from jaxobj._core.derivatives import with_slopes
 from jaxobj._core.programs import entries
@@ -25,7 +26,7 @@ from jaxobj._core.types import PyTree
 from jaxobj._curvature.fisher import has_fisher
 from jaxobj._curvature.krylov import equilibrate
 from jaxobj._curvature.problem import Bounds, Problem
-from jaxobj._curvature.products import Curvature, any_in_batch, exact_products
+from jaxobj._curvature.products import Curvature, exact_products
 from jaxobj._curvature.quadratic import MatrixFree, Scaled
 from jaxobj._curvature.witness import witness
 from jaxobj.fit._solver import thresholds as limits

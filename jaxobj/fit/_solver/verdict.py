@@ -58,6 +58,7 @@ def examine(problem: Problem, stop: Stop, iterations: int | None, tol: Array) ->
 
     allowed = allowed_error(problem, point, quadratic.diagonal, tol)
     excess = _error(problem, stop, system, solve, singular, stationary) / allowed
+    excess *= 1 + shift / jnp.maximum(bend, shift)  # The shift shortens the weakest part so much.
     level = _is_level(problem, stop, system.scale * weak)
     sound = (excess <= 1).all() & (~singular | (profile.flat & level))
     if problem.eps < limits.TRUSTED_EPS:
