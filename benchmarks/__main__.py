@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-ALL = ("dense", "step", "families", "head", "language_model", "solver", "nist", "evidence")
+ALL = ("dense", "step", "families", "head", "language_model", "solver", "nist", "network")
 
 for name in sys.argv[1:] or ALL:
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

@@ -44,6 +44,7 @@ from jaxobj.objectives.minibatch import MinibatchObjective, minibatch
 from jaxobj.objectives.objective import Objective, Terms
 from jaxobj.objectives.observations import LogLikelihood, log_likelihood
 from jaxobj.objectives.regularized import RegularizedObjective, regularized_objective
+from jaxobj.objectives.variational import variational_objective
 from jaxobj.priors.densities import elastic_net_prior, gaussian_prior, laplace_prior, prior_from
 from jaxobj.priors.penalties import Penalty, l1_penalty, l2_penalty
 from jaxobj.priors.prior import Prior
@@ -110,5 +111,6 @@ __all__ = [
     "regularized_objective",
     "self_information",
     "streamed_mean",
+    "variational_objective",
     "weighted_mean",
 ]

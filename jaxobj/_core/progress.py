@@ -24,15 +24,23 @@ class Progress:
                 lambda: None,
             )
 
+    def tick(self) -> None:
+        """Counts one more step, where the loop does not know how many it has taken."""
+        if self.shown:
+            jax.debug.callback(lambda: self._open().update())
+
     def close(self, step: Array, figure: Array) -> None:
         """Shows the last step and ends the bar."""
         if self.shown:
             jax.debug.callback(self._finish, step, figure)
 
-    def _draw(self, step: Any, figure: Any) -> None:
+    def _open(self) -> Any:
         if self.bar is None:
             self.bar = tqdm(total=self.total, unit="step")
-        self.bar.set_postfix_str(f"{self.label}={float(figure):.4g}", refresh=False)
+        return self.bar
+
+    def _draw(self, step: Any, figure: Any) -> None:
+        self._open().set_postfix_str(f"{self.label}={float(figure):.4g}", refresh=False)
         self.bar.update(max(0, int(step) - self.bar.n))
 
     def _finish(self, step: Any, figure: Any) -> None:

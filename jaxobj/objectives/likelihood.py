@@ -99,9 +99,11 @@ class LikelihoodObjective(Objective):
     ) -> tuple[Terms, Any]:
         log_probs, aux = self.log_probs(params, data, kwargs)
         nll = -weighted_sum(log_probs, as_weights(sample_weight, log_probs.shape))
-        return Terms(*promote((nll, *self.prior_terms(params, smooth)))), aux
+        return Terms(*promote((nll, *self.prior_terms(params, kwargs, smooth)))), aux
 
-    def prior_terms(self, params: PyTree, smooth: bool) -> tuple[Array, Array]:
+    def prior_terms(
+        self, params: PyTree, kwargs: dict[str, Any], smooth: bool
+    ) -> tuple[Array, Array]:
         """The penalty and the constant."""
         zero = jnp.asarray(0.0)
         if self.prior is None:

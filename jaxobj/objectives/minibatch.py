@@ -27,7 +27,7 @@ def minibatch(objective: LikelihoodObjective, num_data: ArrayLike) -> "Minibatch
     the whole step's count. The pieces then add up, and the prior counts once.
 
     Args:
-        objective: From `mle_objective` or `map_objective`.
+        objective: From `mle_objective`, `map_objective` or `variational_objective`.
         num_data: The total weight of the whole data set: its rows, or its unmasked tokens.
 
     Examples:
@@ -97,7 +97,7 @@ class MinibatchObjective(Objective):
         _refuse_ambiguity(log_probs, weights, count)
         total, weight = -weighted_sum(log_probs, weights), total_weight(log_probs, weights)
         share = weight / POSITIVE.or_nan(self.num_data.astype(total.dtype))
-        rest = [x.astype(total.dtype) for x in self.objective.prior_terms(params, smooth)]
+        rest = [x.astype(total.dtype) for x in self.objective.prior_terms(params, kwargs, smooth)]
         rest = rest if self.prior is None else [times(share, x) for x in rest]
         return Terms(*(per_count(x, weight, count) for x in (total, *rest))), aux
 

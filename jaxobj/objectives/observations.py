@@ -57,6 +57,11 @@ class Likelihood(Value):
         self.loglik = loglik
         self.has_aux = has_aux
 
+    @property
+    def model(self) -> Callable[..., Any] | None:
+        """The function from parameters and inputs to a distribution, if one is in view."""
+        return self.loglik.model if isinstance(self.loglik, LogLikelihood) else None
+
     def distribution(self, params: PyTree, data: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What the model predicts for the observations, or `None` if no model is in view."""
         if not isinstance(self.loglik, LogLikelihood):

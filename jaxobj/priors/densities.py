@@ -1,6 +1,7 @@
 """The Gaussian, Laplace and elastic-net priors, and priors from any distribution."""
 
 import collections
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +17,7 @@ from jaxobj._core.types import PyTree
 from jaxobj._special.stirling import HALF_LOG_2PI
 from jaxobj.information import require_distribution, self_information
 from jaxobj.priors.kinks import Kink, Kinks
-from jaxobj.priors.prior import Prior
+from jaxobj.priors.prior import Moments, Prior
 from jaxobj.priors.selection import Select
 from jaxobj.priors.terms import Selective, add_up, as_setting, copied
 
@@ -112,13 +113,20 @@ class GaussianPrior(_Density):
         rows = self._leaves(params, loc=self.loc, scale=self.scale)
         return _total(rows, _scaled_squares, lambda x: -jnp.log(x) - HALF_LOG_2PI)
 
-    def moments(self, params: PyTree) -> list[tuple[Array | None, Array] | None]:
-        """For each leaf, its mean (`None` for 0) and its precision; `None` if not selected."""
+    def moments(self, params: PyTree) -> list[Moments | None]:
         if self.scale is None:
             rows = self._leaves(params, loc=self.loc, precision=self.precision)
             return self._place(params, ((loc, NON_NEGATIVE.or_nan(x)) for _, loc, x in rows))
         rows = self._leaves(params, loc=self.loc, scale=self.scale)
         return self._place(params, ((loc, _inverse(promote(x)) ** 2) for _, loc, x in rows))
+
+    def sharpened(self, factor: Array) -> "GaussianPrior":
+        new = copy.copy(self)
+        vars(new).update(
+            scale=jax.tree.map(lambda x: x * lax.rsqrt(factor), self.scale),
+            precision=jax.tree.map(lambda x: x * factor, self.precision),
+        )
+        return new
 
     def _ordinary_precision(self) -> float | None:
         """The one precision, if it is known now and weights of its scale can be squared."""

@@ -14,6 +14,9 @@ from jaxobj.priors.kinks import Kinks
 from jaxobj.priors.penalties import Penalty
 from jaxobj.priors.terms import Term, add_up
 
+Moments = tuple[Array | None, Array]
+"""A Gaussian's mean, which is `None` for 0, and its precision."""
+
 
 class Prior(Term):
     """`prior(params)` is log p(params). Leaves that it does not select have log-density 0.
@@ -30,6 +33,14 @@ class Prior(Term):
         """−log p(params) as two terms: the one that depends on the parameters, and a constant."""
         cost = -self(params)
         return cost, jnp.zeros_like(cost)
+
+    def moments(self, params: PyTree) -> list[Moments | None] | None:
+        """If this is a Gaussian: each leaf's mean and precision, or `None` for one left out."""
+        return None
+
+    def sharpened(self, factor: Array) -> "Prior":
+        """If this is a Gaussian: the same, with its precision multiplied by `factor`."""
+        raise TypeError(f"{self!r} is not a Gaussian prior, and so has no precision to scale.")
 
     def __add__(self, other: Callable[[PyTree], Any]) -> "Prior":
         return SumPrior(self, as_prior(other))
@@ -75,6 +86,16 @@ class SumPrior(Prior):
     def kinks(self, params: PyTree) -> Kinks:
         each = zip(*(part.kinks(params) for part in self.parts), strict=True)
         return [next(filter(None, kinks), None) for kinks in each]
+
+    def moments(self, params: PyTree) -> list[Moments | None] | None:
+        self._refuse_overlap(params)
+        each = [found for part in self.parts if (found := part.moments(params)) is not None]
+        if len(each) < len(self.parts):
+            return None
+        return [next(filter(None, found), None) for found in zip(*each, strict=True)]
+
+    def sharpened(self, factor: Array) -> Prior:
+        return SumPrior(*(part.sharpened(factor) for part in self.parts))
 
     def _refuse_overlap(self, params: PyTree) -> None:
         # A term that is not normalised is a factor, which may lie over any other.

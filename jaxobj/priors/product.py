@@ -10,10 +10,8 @@ from jaxobj._core.arrays import promote, with_rank
 from jaxobj._core.derivatives import divide_or_zero
 from jaxobj._core.types import PyTree
 from jaxobj.priors.densities import GaussianPrior, gaussian_prior
-from jaxobj.priors.prior import Prior
+from jaxobj.priors.prior import Moments, Prior
 from jaxobj.priors.terms import add_up
-
-Moments = tuple[Array | None, Array]
 
 
 def gaussian_product(*priors: Prior) -> Prior:
@@ -60,9 +58,11 @@ class GaussianProduct(Prior):
         return [*map(any, zip(*(x.selected(params) for x in self.factors), strict=True))]
 
     def moments(self, params: PyTree) -> list[Moments | None]:
-        """As `GaussianPrior.moments`."""
         each = zip(*(x.moments(params) for x in self.factors), strict=True)
         return [_combine([*filter(None, found)]) if any(found) else None for found in each]
+
+    def sharpened(self, factor: Array) -> Prior:
+        return GaussianProduct([x.sharpened(factor) for x in self.factors])
 
 
 def _combine(factors: list[Moments]) -> Moments:

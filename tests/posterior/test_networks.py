@@ -1,0 +1,195 @@
+"""The Fisher diagonal, the linearised posterior and the tuned prior, against dense float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import optimize, special
+
+import jaxobj
+from jaxobj import fit, gaussian_prior, log_likelihood, map_objective, mle_objective, posterior
+
+KEY, RNG = jax.random.key(0), np.random.default_rng(0)
+X, WEIGHTS = RNG.normal(size=(301, 4)), RNG.integers(0, 4, 301)
+Y = X @ [1.0, -2.0, 0.5, 0.0] + 3 + RNG.normal(size=301)
+LINE = log_likelihood(lambda p, x: jaxobj.Normal(x @ p["w"] + p["b"], 1.0))
+RIDGE, START = (
+    map_objective(LINE, gaussian_prior(scale=0.1, select="w")),
+    {"w": np.zeros(4), "b": 0.0},
+)
+
+
+@pytest.fixture(scope="module")
+def wide():
+    """A linear Gaussian model with far more weights than rows, and its exact answers."""
+    x = RNG.normal(size=(700, 10_500)) * np.arange(1, 10_501) ** -0.5
+    y = x @ (0.8 * RNG.normal(size=10_500)) + 0.5 * RNG.normal(size=700)
+    sizes, axes = np.linalg.eigh(x @ x.T)
+
+    def surprise(log_scale):
+        spread = np.exp(2 * log_scale) * sizes + 0.25
+        return (np.log(spread) + (y @ axes) ** 2 / spread).sum()
+
+    loglik = log_likelihood(lambda w, x: jaxobj.Normal(x @ w, 0.5))
+    return loglik, x, y, sizes, np.exp(optimize.minimize_scalar(surprise, (-1, 1)).x)
+
+
+def test_the_tuned_scale_maximises_the_exact_evidence(wide):
+    loglik, x, y, _, best = wide
+    objective = map_objective(loglik, gaussian_prior(scale=0.1))
+    prior = posterior.tune_prior(objective, np.zeros(10_500), x, y, key=KEY)
+    np.testing.assert_allclose(prior.scale, best, rtol=0.01)
+    np.testing.assert_allclose(fit.to_l2_coefficient(prior, 700), prior.scale**-2 / 700, rtol=1e-6)
+
+
+def test_the_draws_have_the_exact_predictive_mean_and_spread(wide):
+    loglik, x, y, sizes, _ = wide
+    objective = map_objective(loglik, gaussian_prior(scale=1.0))
+    found = posterior.linearized(objective, np.zeros(10_500), x, y, key=KEY)
+    new = np.r_[x[:200], x[:200] * RNG.choice([-1, 1], (200, 10_500))]
+    gain = np.linalg.solve(x @ x.T + 0.25 * np.eye(700), x @ new.T)
+    variance = (new * new).sum(1) - (gain * (x @ new.T)).sum(0)
+    value, std = found.propagate(lambda w: new @ w)
+    assert found.samples.shape == (16, 10_500)
+    assert (np.abs(value - y @ gain) < 0.05 * variance**0.5).all()
+    for ratio in np.split(np.square(std) / variance, 2):  # Each is a mean of 16 squared Gaussians.
+        assert abs(ratio.mean() - 1) < 0.1 and abs(ratio.std() - 8**-0.5) < 0.1
+    np.testing.assert_allclose(found.effective_parameters, (sizes / (sizes + 0.25)).sum(), 0.05)
+
+
+def test_weights_padding_and_a_flat_intercept_give_the_exact_posterior_and_scale():
+    x, y = np.where(WEIGHTS[:, None] > 0, X, np.nan), np.where(WEIGHTS > 0, Y, np.nan)
+    design, options = np.c_[np.ones(301), X], {"sample_weight": WEIGHTS, "batch_size": 64}
+
+    def exact(scale):
+        curvature = design.T * WEIGHTS @ design + np.diag([0, 1, 1, 1, 1]) / scale**2
+        mean = np.linalg.solve(curvature, design.T @ (WEIGHTS * Y))
+        misfit = WEIGHTS @ (Y - design @ mean) ** 2 + mean[1:] @ mean[1:] / scale**2
+        return mean, curvature, misfit + np.linalg.slogdet(curvature)[1] + 8 * np.log(scale)
+
+    found = posterior.linearized(RIDGE, START, x, y, key=KEY, num_samples=2000, **options)
+    mean, curvature, _ = exact(0.1)
+    np.testing.assert_allclose(np.r_[found.mean["b"], found.mean["w"]], mean, atol=1e-3)
+    white = (np.c_[found.samples["b"], found.samples["w"]] - mean) @ np.linalg.cholesky(curvature)
+    np.testing.assert_allclose(white.T @ white / 2000, np.eye(5), atol=0.1)
+    prior = posterior.tune_prior(RIDGE, START, x, y, key=KEY, **options)
+    best = optimize.minimize_scalar(lambda t: exact(np.exp(t))[2], (-1, 1)).x
+    np.testing.assert_allclose(prior.scale, np.exp(best), rtol=0.01)
+    assert prior.mask(START) == {"w": True, "b": False}
+
+
+def test_a_network_gets_the_posterior_of_its_tangent_model():
+    def network(w, x):
+        return jnp.tanh(x @ w[:12].reshape(4, 3)) @ w[12:].reshape(3, 3)
+
+    w, labels = RNG.normal(size=21), np.digitize(Y, [2, 4])
+    z, slopes = np.float64(network(w, X)), np.float64(jax.jacfwd(network)(jnp.asarray(w), X))
+
+    def surprise(m):
+        log_q = special.log_softmax(z + slopes @ (m - w), -1)
+        residuals = np.exp(log_q) - np.eye(3)[labels]
+        return m @ m / 2 - log_q[np.arange(301), labels].sum(), m + np.einsum(
+            "nk,nkp", residuals, slopes
+        )
+
+    mode = optimize.minimize(surprise, w, jac=True, tol=1e-10).x
+    p = special.softmax(z + slopes @ (mode - w), -1)
+    centred = slopes - np.einsum("nk,nkp->np", p, slopes)[:, None]
+    covariance = np.linalg.inv(np.einsum("nk,nkp,nkq", p, centred, centred) + np.eye(21))
+
+    loglik = log_likelihood(lambda w, x: jaxobj.Categorical(logits=network(w, x)))
+    objective = map_objective(loglik, gaussian_prior(scale=1.0))
+    found = posterior.linearized(objective, w, X, labels, key=KEY, num_samples=1000)
+    value, std = found.propagate(lambda w: network(w, X[:5]))
+    np.testing.assert_allclose(value, (z + slopes @ (mode - w))[:5], atol=0.01)
+    np.testing.assert_allclose(
+        std**2, np.einsum("nkp,pq,nkq->nk", slopes[:5], covariance, slopes[:5]), 0.15
+    )
+    assert found.draws(lambda w: network(w, X[:5])).shape == (1000, 5, 3)
+
+
+def test_the_fisher_diagonal_of_a_logit_is_exact_and_leaves_out_the_prior():
+    loglik = log_likelihood(lambda p, x: jaxobj.Bernoulli(logits=x @ p["w"]))
+    params = {"w": np.float32([1, -1, 0.5, 0]), "step": 3}
+    objective = map_objective(loglik, gaussian_prior(scale=0.1))
+    found = posterior.fisher_diagonal(
+        objective, params, X, Y > 3, key=KEY, sample_weight=WEIGHTS, batch_size=50
+    )
+    p = special.expit(X @ params["w"])
+    np.testing.assert_allclose(found["w"], (WEIGHTS * p * (1 - p)) @ X**2, rtol=1e-5)
+    assert found["step"] is None
+
+
+COVARIANCE = np.array([[2.0, 1.0], [1.0, 1.0]])
+PROBS = special.softmax([0.5, -1.0])
+
+
+@pytest.mark.parametrize(
+    ("make", "y", "want"),
+    [
+        (lambda z: jaxobj.Categorical(logits=z), 0, [PROBS.prod()] * 2),
+        (lambda z: jaxobj.Normal(z[:, 0], log_scale=z[:, 1]), 0.0, [np.exp(2), 2]),
+        (lambda z: jaxobj.Independent(jaxobj.Poisson(log_rate=z)), [0, 1], np.exp([0.5, -1])),
+        (lambda z: jaxobj.MultivariateNormal(z, covariance=COVARIANCE), [0, 1], [1, 2]),
+    ],
+    ids=["classes", "two parameters", "independent", "an event axis"],
+)
+def test_the_fisher_diagonal_is_the_expectation_under_the_model(make, y, want):
+    objective = mle_objective(log_likelihood(lambda w, x: make(x * w[None])))
+    data = np.ones((20_000, 1)), np.array([y] * 20_000)
+    found = posterior.fisher_diagonal(objective, np.array([0.5, -1.0]), *data, key=KEY)
+    np.testing.assert_allclose(found / 20_000, want, rtol=0.03)
+
+
+def test_an_unfinished_solve_raises_or_gives_nan_under_jit():
+    def solve():
+        return posterior.linearized(
+            RIDGE, START, X * [1, 10, 100, 1000], Y, key=KEY, max_iterations=1
+        )
+
+    with pytest.raises(ValueError, match="Raise max_iterations"):
+        solve()
+    assert np.isnan(jax.jit(solve)().samples["w"]).all()
+
+
+def test_data_with_no_signal_say_so_and_progress_shows_a_bar(capsys):
+    with pytest.raises(ValueError, match="scale falls to 0"):
+        posterior.tune_prior(RIDGE, START, X, 0 * Y + 1e-3 * X[:, 0], key=KEY, progress=True)
+    assert "effective=" in capsys.readouterr().err
+
+
+def test_memory_does_not_grow_with_the_rows():
+    def network(p, x):
+        return jaxobj.Categorical(logits=jnp.tanh(x @ p[0]) @ p[1])
+
+    objective = map_objective(log_likelihood(network), gaussian_prior(scale=1.0))
+
+    def memory(rows):
+        shapes = [
+            jax.ShapeDtypeStruct(x, "float32") for x in ((4, 256), (256, 3), (rows, 4), (rows,))
+        ]
+        solve = jax.jit(lambda a, b, x, y: posterior.linearized(objective, (a, b), x, y, key=KEY))
+        return solve.lower(*shapes).compile().memory_analysis().temp_size_in_bytes
+
+    assert memory(512 * 200) < 1.05 * memory(512 * 2)
+
+
+def centred(p, x):
+    return jaxobj.Normal((x - x.mean(0, keepdims=True)) @ p["w"] + x.mean(), 1.0)
+
+
+@pytest.mark.parametrize(
+    ("objective", "x", "message"),
+    [
+        (mle_objective(LINE), X, "needs a Gaussian prior"),
+        (map_objective(LINE, jaxobj.laplace_prior(rate=1.0)), X, "needs a Gaussian prior"),
+        (map_objective(lambda *x: LINE(*x), RIDGE.prior), X, "log_likelihood"),
+        (jaxobj.minibatch(RIDGE, 301), X, "per-observation"),
+        (map_objective(log_likelihood(lambda p, _: LINE.model(p, X)), RIDGE.prior), X, "as data"),
+        (map_objective(log_likelihood(centred), RIDGE.prior), X, "batch norm"),
+        (RIDGE, np.where(X > 2.5, np.nan, X), "not finite"),
+    ],
+)
+def test_mistakes_are_named(objective, x, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        posterior.linearized(objective, START, x, Y, key=KEY, batch_size=100)
