@@ -8,16 +8,20 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.nn import softplus
 
 from jaxobj._core.branches import any_in_batch
 from jaxobj._core.derivatives import constant, refined, times
-from jaxobj._kernels.platform import afresh
-from jaxobj._kernels.reductions import both_scales, entry_at_top, row_sums
-from jaxobj._kernels.rows import Rows, Slope, finish, mean_of, rest_of, slope_of_mean, statistics
+from jaxobj._kernels.platform import for_next_pass
+from jaxobj._kernels.reductions import (
+    both_scales,
+    log_total,
+    plain_scales,
+    row_sums,
+)
+from jaxobj._kernels.rows import Rows, Slope, finish, mean_of, slope_of_mean, statistics
 from jaxobj._kernels.simplex import NEAR_TOP, ClassWeights, Scale, row_sum
 from jaxobj._special.deviance import magnitude
-from jaxobj._special.elementary import exp, expm1
+from jaxobj._special.elementary import exp, expm1, log_add_exp, softplus
 from jaxobj._special.series import SERIES_RADIUS, exp_tail
 
 _REACH = 3  # From this log-ratio on, a deviance barely magnifies the rounding of the weights.
@@ -29,8 +33,7 @@ class _Pair(NamedTuple):
 
     p: Scale
     q: Scale
-    growth: Array  # q's total over p's, less 1
-    infinite: Array  # q rules out a class that p allows.
+    growth: Array  # q's total over p's, less 1; infinite if q rules out a class that p allows
     pivot: Array  # q's entry for p's likeliest class
 
     @property
@@ -55,48 +58,61 @@ def cross_entropy(p_rows: Rows, q_rows: Rows) -> Array:
 
     def reduce(p_rows: Rows, q_rows: Rows) -> tuple[_Pair, Array, Array]:
         p, q = p_rows(), q_rows()
-        top = q.top()
-        rest = rest_of(q.weights(top))
-        pair = _compare(p, q, Scale(top, 1 + rest))
-        weights = p.weights(pair.p.top)
-        spread = -row_sum(jnp.where(weights == 0, 0, weights * q.log_weights(top)))
-        mean = mean_of(costs(p, q, pair), weights, pair.p.total)
-        return pair, jnp.log1p(rest) + spread / pair.p.total, mean
+        pair = _compare(p, q)
+        value = log_total(q, pair.q) + mean_of(-q.log_weights(pair.q.top), p, pair.p)
+        return pair, value, mean_of(costs(p, q, pair), p, pair.p)
 
     p, q, (pair, value, mean) = p_rows(), q_rows(), statistics(reduce, p_rows, q_rows)
-    pair = _afresh(pair)
+    pair = _for_next_pass(pair)
     centred = costs(*constant((p, q)), pair) - mean
     in_p = slope_of_mean(p, pair.p, -q.normalized()[1], centred)
-    return finish(value, pair.empty, pair.infinite, in_p, _slope_in_q(p, q, pair))
+    return finish(value, pair.empty, pair.growth == jnp.inf, in_p, _slope_in_q(p, q, pair))
 
 
 def kl_divergence(p_rows: Rows, q_rows: Rows) -> Array:
-    """Σ p·log(p/q), as a sum of deviances, none of which is negative."""
+    """Σ p·log(p/q), as a sum of deviances, none of which is negative.
+
+    The ratio of the totals gives a rough shift, and the pass that sums the deviances corrects it.
+    """
+
+    def terms(p: ClassWeights, q: ClassWeights, pair: _Pair, shift: Array) -> tuple[Array, Array]:
+        u = _log_ratio(p, q, pair.p.top, pair.q.top) - shift
+        return _deviances(p.weights(pair.p.top), q.weights(pair.q.top) * exp(-shift), u)
+
+    def sums(p: ClassWeights, q: ClassWeights, pair: _Pair, shift: Array) -> tuple[Array, Array]:
+        """The KL, and the shift's error."""
+        error, value = (x / pair.p.total for x in row_sums(*terms(p, q, pair, shift)))
+        return jnp.maximum(value - error * error / 2, 0), error
 
     def costs(p: ClassWeights, q: ClassWeights, pair: _Pair) -> Array:
         return -_log_ratio(p, q, pair.p.top, type(q)(pair.pivot).top())
 
-    def reduce(p_rows: Rows, q_rows: Rows) -> tuple[_Pair, Array, Array]:
+    def reduce(p_rows: Rows, q_rows: Rows) -> tuple[_Pair, Array, Array, Array, Array]:
         p, q = p_rows(), q_rows()
         own, other, pivot = both_scales(p, q)
-        own, other = afresh((own, other))
-        rough = jnp.log(other.total / own.total)
-        rough = jnp.where(jnp.abs(rough) < 8 * jnp.finfo(rough.dtype).eps, 0, rough)
-        shift, value, excess = _divergence(p, q, own, other, rough)
+        pair = _Pair(*for_next_pass((own, other)), jnp.zeros_like(pivot), pivot)
+        shift = jnp.log(other.total / own.total)
+        shift = jnp.where(jnp.abs(shift) < 8 * jnp.finfo(shift.dtype).eps, 0, shift)
+        value, error = sums(p, q, pair, shift)
         # Only rows that differ by little more than their rounding take a second pass.
-        shift, value, _ = lax.cond(
-            any_in_batch((excess > _MOST_CANCELLATION * value).any()),
-            lambda: _divergence(p_rows(), q_rows(), own, other, shift),
-            lambda: (shift, value, excess),
+        value = lax.cond(
+            any_in_batch((error * error / 2 > _MOST_CANCELLATION * value).any()),
+            lambda: sums(p_rows(), q_rows(), pair, shift + error)[0],
+            lambda: value,
         )
-        pair = _Pair(own, other, expm1(shift), value == jnp.inf, pivot)
-        return pair, value, mean_of(costs(p, q, pair), p.weights(own.top), own.total)
+        mean = mean_of(costs(p, q, pair), p, pair.p)
+        return pair, shift, error, value, mean
 
-    p, q, (pair, value, mean) = p_rows(), q_rows(), statistics(reduce, p_rows, q_rows)
-    pair = _afresh(pair)
-    centred = costs(*constant((p, q)), pair) - mean
-    in_p = slope_of_mean(p, pair.p, p.normalized()[1] - q.normalized()[1], centred)
-    return finish(value, pair.empty, pair.infinite, in_p, _slope_in_q(p, q, pair))
+    p, q = p_rows(), q_rows()
+    pair, shift, error, value, mean = statistics(reduce, p_rows, q_rows)
+    pair, (own, other) = _for_next_pass(pair), constant((p, q))
+    gap = terms(own, other, pair, for_next_pass(shift))[0] - own.weights(pair.p.top) * error
+    gap = jnp.where(pair.empty, 0, gap * (pair.p.inverse / (1 + error)))
+    (probs, log_probs), centred = p.normalized(), costs(own, other, pair) - mean
+    in_p = slope_of_mean(p, pair.p, log_probs - q.normalized()[1], centred)
+    return finish(
+        value, pair.empty, value == jnp.inf, in_p, (q.values, q.loss_slope(probs, gap, pair.q))
+    )
 
 
 def js_divergence(p_rows: Rows, q_rows: Rows, weight: Array) -> Array:
@@ -126,7 +142,7 @@ def _to_mixture(p_rows: Rows, q_rows: Rows, own: Array, other: Array) -> tuple[A
 
     def reduce(p_rows: Rows, q_rows: Rows, *shares: Array) -> tuple[_Pair, Array, Array]:
         p, q = p_rows(), q_rows()
-        pair = _afresh(_compare(p, q))
+        pair = _for_next_pass(_compare(p, q))
         weights = p.weights(pair.p.top)
         scaled = q.weights(pair.q.top) * (pair.p.total / pair.q.total)
         mixed = shares[0] * weights + shares[1] * scaled
@@ -134,11 +150,11 @@ def _to_mixture(p_rows: Rows, q_rows: Rows, own: Array, other: Array) -> tuple[A
             row_sum(_deviances(weights, mixed, _lift(pair.log_ratio(p, q), *shares))[1])
             / pair.p.total
         )
-        return pair, value, mean_of(costs(p, q, pair, *shares), weights, pair.p.total)
+        return pair, value, mean_of(costs(p, q, pair, *shares), p, pair.p)
 
     p, q = p_rows(), q_rows()
     pair, value, mean = statistics(reduce, p_rows, q_rows, own, other)
-    pair = _afresh(pair)
+    pair = _for_next_pass(pair)
     probs, log_probs = p.normalized()
     plain = log_probs - magnitude(own * probs + other * q.normalized()[0]).log
     centred = costs(*constant((p, q)), pair, *constant((own, other))) - mean
@@ -149,26 +165,21 @@ def _to_mixture(p_rows: Rows, q_rows: Rows, own: Array, other: Array) -> tuple[A
 
 def _lift(u: Array, own: Array, other: Array) -> Array:
     """log(own + other·eᵘ), for shares that add up to 1."""
-    change, far = other * expm1(u), jnp.logaddexp(jnp.log(own), jnp.log(other) + u)
+    change, far = other * expm1(u), log_add_exp(jnp.log(own), jnp.log(other) + u)
     return jnp.where(other == 0, 0, jnp.where(jnp.abs(change) < 0.5, jnp.log1p(change), far))
 
 
-def _compare(p: ClassWeights, q: ClassWeights, q_scale: Scale | None = None) -> _Pair:
-    p_top = p.top()
-    if q_scale is None:
-        q_scale = Scale(top := q.top(), row_sum(q.weights(top)))
-    weights = p.weights(p_top)
-    total, gaps = row_sum(weights), _gaps(p, q, p_top, q_scale.top)
+def _compare(p: ClassWeights, q: ClassWeights) -> _Pair:
+    own, other, pivot = plain_scales(p, q)
     # The same sum flags an infinite row, so that a gradient needs none of the value's.
-    ruled_out = (q.values == q.impossible) & (weights > 0)
-    growth = row_sum(jnp.where(ruled_out, jnp.inf, gaps)) / total
-    pivot = entry_at_top(p, p_top, q)
-    return _Pair(Scale(p_top, total), q_scale, growth, growth == jnp.inf, pivot)
+    ruled_out = (q.values == q.impossible) & (p.weights(own.top) > 0)
+    growth = row_sum(jnp.where(ruled_out, jnp.inf, _gaps(p, q, own.top, other.top))) / own.total
+    return _Pair(own, other, growth, pivot)
 
 
-def _afresh(pair: _Pair) -> _Pair:
+def _for_next_pass(pair: _Pair) -> _Pair:
     """Each field apart, so that a pass waits only for those that it reads."""
-    return pair._replace(p=afresh(pair.p), q=afresh(pair.q))
+    return pair._replace(p=for_next_pass(pair.p), q=for_next_pass(pair.q))
 
 
 def _log_ratio(p: ClassWeights, q: ClassWeights, p_top: Array, q_top: Array) -> Array:
@@ -195,17 +206,6 @@ def _slope_in_q(p: ClassWeights, q: ClassWeights, pair: _Pair) -> Slope:
     close = (_gaps(own, other, pair.p.top, pair.q.top) - weights * pair.growth) * pair.q.inverse
     far = other.weights(pair.q.top) * pair.q.inverse - weights * pair.p.inverse
     return q.values, q.loss_slope(p.normalized()[0], jnp.where(pair.close, close, far), pair.q)
-
-
-def _divergence(
-    p: ClassWeights, q: ClassWeights, own: Scale, other: Scale, shift: Array
-) -> tuple[Array, Array, Array]:
-    """Given nearly log(q's total / p's), that exactly, the KL, and the error taken off it."""
-    u = _log_ratio(p, q, own.top, other.top) - shift
-    gap, value = row_sums(*_deviances(p.weights(own.top), q.weights(other.top) * exp(-shift), u))
-    error = jnp.log1p(gap / own.total)
-    excess = exp_tail(error)
-    return shift + error, jnp.maximum(value / own.total - excess, 0), excess
 
 
 def _deviances(p: Array, q: Array, u: Array) -> tuple[Array, Array]:

@@ -19,8 +19,8 @@ from jaxobj._kernels.tiles import over_tiles
 
 Result = TypeVar("Result")
 
-_TILE_ENTRIES = 2**20  # A few temporaries of this size stay in a CPU's cache.
-_LEAST_TILES = 4  # With fewer, the whole array nearly fits, and the loop's copies cost more.
+_TILE_ENTRIES = 2**19  # A few temporaries of this size stay in a CPU's cache.
+_LARGE = 2**22  # Below this many entries, a loop's copies cost more than its temporaries save.
 
 
 def is_sharded(*trees: Any) -> bool:
@@ -40,7 +40,8 @@ def map_rows(function: Callable[..., Result], shape: Shape, *arguments: Any) -> 
     through in tiles that fit the cache. Elsewhere a loop would idle a GPU or gather a sharded
     array, and the function is applied whole.
     """
-    if not _is_large(shape) or is_sharded(arguments):
+    # Two sets of rows make about twice the temporaries.
+    if not _is_large((sum(map(callable, arguments)), *shape)) or is_sharded(arguments):
         return function(*arguments)
     rows = max(1, _TILE_ENTRIES // shape[-1])
     return lax.platform_dependent(
@@ -60,12 +61,13 @@ def in_fewest_passes(
     return lax.platform_dependent(*arguments, cuda=one_pass, rocm=one_pass, default=plain)
 
 
-def afresh(statistics: Result) -> Result:
-    """The same numbers, but what is computed from them is not shared with an earlier pass.
+def for_next_pass(statistics: Result) -> Result:
+    """The same numbers, but an accelerator shares nothing computed from them with an earlier pass.
 
-    XLA would otherwise store that pass's exponentials, which costs more than repeating them.
+    It would store the whole array to do so. A CPU stores a tile, which costs less than repeating.
     """
-    return lax.optimization_barrier(lax.stop_gradient(statistics))
+    statistics = lax.stop_gradient(statistics)
+    return lax.platform_dependent(statistics, cpu=lambda x: x, default=lax.optimization_barrier)
 
 
 def pick(values: Array, index: Array) -> Array:
@@ -163,7 +165,7 @@ def _hits(index: Array, width: int) -> Array:
 
 
 def _is_large(shape: Shape) -> bool:
-    return is_static(shape) and math.prod(shape) >= _LEAST_TILES * _TILE_ENTRIES
+    return is_static(shape) and math.prod(shape) >= _LARGE
 
 
 def _devices(tree: Any) -> int:

@@ -34,17 +34,30 @@ def joint_sums(first: Array, second: Array) -> tuple[Array, Array]:
 
 
 def plain_scale_without(q: ClassWeights, labels: Array) -> Scale:
-    index, top = class_index(q.values), q.top()
-    if index.shape[-1] > 2**24:  # Floats count exactly only this far.
-        return Scale(top, row_sum(jnp.where(index == labels, 0, q.weights(top))))
-    # On a CPU, XLA fuses arithmetic into a sum, but not `where`.
-    distance = jnp.abs(index.astype(top.dtype) - labels.astype(top.dtype))
-    return Scale(top, row_sum(q.weights(top) * jnp.minimum(distance, 1)))
+    top = q.top()
+    return Scale(top, row_sum(weights_without(q, top, labels)))
+
+
+def weights_without(q: ClassWeights, top: Array, labels: Array) -> Array:
+    """The weights, with 0 at the label."""
+    return jnp.where(class_index(q.values) == labels, 0, q.weights(top))
 
 
 def plain_scales(p: ClassWeights, q: ClassWeights) -> tuple[Scale, Scale, Array]:
-    own, other = (Scale(top := x.top(), row_sum(x.weights(top))) for x in (p, q))
-    return own, other, entry_at_top(p, own.top, q)
+    own = scale_of(p)
+    return own, scale_of(q), entry_at_top(p, own.top, q)
+
+
+def scale_of(q: ClassWeights) -> Scale:
+    """The top, and the total of the weights."""
+    top = q.top()
+    return Scale(top, row_sum(q.weights(top)))
+
+
+def log_total(q: ClassWeights, scale: Scale) -> Array:
+    """The logarithm of the total, which keeps its digits when the top is nearly all of it."""
+    others = row_sum(jnp.where(q.values == scale.top, 0, q.weights(scale.top)))
+    return jnp.log1p(jnp.where(jnp.abs(scale.total - 1) < 0.5, others, scale.total - 1))
 
 
 def entry_at_top(p: ClassWeights, top: Array, q: ClassWeights) -> Array:
@@ -73,6 +86,8 @@ def _entries(q: ClassWeights, counted: Array | bool) -> tuple[_Running, tuple]:
     """Each entry as a row of its own, and the empty row."""
     dtype, least = q.values.dtype, _least(q)
     totals = (counted & (q.values != q.impossible)).astype(dtype)
+    # Infinity marks an invalid entry. Inside a loop, XLA would store a whole array of NaN.
+    totals = jnp.where((q.values >= q.impossible) & (q.values < jnp.inf), totals, jnp.inf)
     return (jnp.maximum(q.values, least), totals), (least, dtype.type(0))
 
 
@@ -83,7 +98,7 @@ def _merge(q: ClassWeights, a: _Running, b: _Running) -> _Running:
 
 
 def _as_scale(found: _Running) -> Scale:
-    return Scale(found[0][..., None], found[1][..., None])
+    return Scale(*(jnp.where(found[1] < jnp.inf, x, jnp.nan)[..., None] for x in found))
 
 
 def _least(q: ClassWeights) -> Any:

@@ -35,15 +35,9 @@ def statistics(function: Callable[..., Result], *arguments: Rows | Array | None)
     return map_rows(function, shape, *constant(arguments))
 
 
-def rest_of(weights: Array) -> Array:
-    """The sum of the weights but one top's: −1 if no class is possible."""
-    tied = jnp.floor(weights)
-    return row_sum(weights - tied) + (row_sum(tied) - 1)
-
-
-def mean_of(costs: Array, weights: Array, total: Array) -> Array:
-    """The mean of the finite costs."""
-    return row_sum(jnp.where(jnp.isfinite(costs), weights * costs, 0)) / total
+def mean_of(costs: Array, p: ClassWeights, scale: Scale) -> Array:
+    """The mean under `p` of the finite costs."""
+    return row_sum(jnp.where(jnp.isfinite(costs), p.weights(scale.top) * costs, 0)) / scale.total
 
 
 def slope_of_mean(p: ClassWeights, scale: Scale, plain_costs: Array, centred: Array) -> Slope:

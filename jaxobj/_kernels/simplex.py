@@ -121,9 +121,13 @@ class Probs(ClassWeights):
 
     impossible, _even = 0, 1
 
+    def top(self) -> Array:
+        """It is NaN, as everything then is, for a row with a negative or infinite entry."""
+        top = super().top()
+        return jnp.where((self.values.min(-1, keepdims=True) >= 0) & (top < jnp.inf), top, jnp.nan)
+
     def weights(self, top: Array) -> Array:
-        ratio = divide(self.values, top)  # An accelerator's x / x need not be exactly 1.
-        return refined(ratio, jnp.where(self.values == top, 1, ratio))
+        return divide(self.values, top)
 
     def log_weights(self, top: Array) -> Array:
         return log_ratio(magnitude(self.values), magnitude(top))

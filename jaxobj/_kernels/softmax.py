@@ -4,9 +4,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._core.derivatives import constant, refined, times
-from jaxobj._kernels.platform import afresh, pick
-from jaxobj._kernels.reductions import plain_scale_without, scale_without
-from jaxobj._kernels.rows import Rows, finish, rest_of, slope_of_mean, statistics
+from jaxobj._kernels.platform import for_next_pass, pick
+from jaxobj._kernels.reductions import (
+    log_total,
+    plain_scale_without,
+    scale_of,
+    scale_without,
+    weights_without,
+)
+from jaxobj._kernels.rows import Rows, finish, mean_of, slope_of_mean, statistics
 from jaxobj._kernels.simplex import Scale, class_index, row_sum
 
 
@@ -22,13 +28,15 @@ def label_cross_entropy(
         q = rows()
         # The sum of the logarithms needs the top, and shares the second of two plain passes.
         top, others = (scale_without if smoothing is None else plain_scale_without)(q, labels)
-        logs = q.log_weights(afresh(top))
+        logs = q.log_weights(top)
         return top, others, row_sum(logs if spread is None else jnp.where(spread, logs, 0))
 
     q, inside = rows(), jnp.maximum(labels, 0)
     top, others, sum_of_logs = statistics(reduce, rows, inside, spread)
     at_label = type(q)(pick(constant(q.values), inside))
-    log_weight, weight = at_label.log_weights(top), at_label.weights(top)
+    # An accelerator's x / x need not be exactly 1.
+    weight = jnp.where(at_label.values == top, 1, at_label.weights(top))
+    log_weight = at_label.log_weights(top)
     # If the label is the top, this is log1p(others). If not, the loss is at least log 2.
     log_total = jnp.log1p(others + (weight - 1))
     value, hit = log_total - log_weight, class_index(q.values) == labels
@@ -45,8 +53,8 @@ def label_cross_entropy(
         floor, at_hit = jnp.where(spread, smoothing * share, 0), smoothing
         target = (1 - smoothing) * target + floor
 
-    scale = afresh(Scale(top, others + weight))
-    probs = constant(q).weights(scale.top) * scale.inverse
+    scale = for_next_pass(Scale(top, others + weight))
+    probs = weights_without(constant(q), scale.top, inside) * scale.inverse
     gap = jnp.where(hit, at_hit - others * scale.inverse, probs) - floor
     infinite = (value == jnp.inf) | ((labels < 0) & (value == value))
     slope = q.values, q.loss_slope(target, gap, scale)
@@ -56,17 +64,16 @@ def label_cross_entropy(
 def entropy(rows: Rows) -> Array:
     """−Σ p·log p."""
 
-    def reduce(rows: Rows) -> tuple[Array, Array, Array]:
+    def reduce(rows: Rows) -> tuple[Scale, Array, Array]:
         p = rows()
-        top = p.top()
-        weights = p.weights(top)
-        return top, rest_of(weights), -row_sum(weights * _finite(p.log_weights(top)))
+        scale = scale_of(p)
+        return scale, log_total(p, scale), mean_of(-p.log_weights(scale.top), p, scale)
 
-    p, (top, rest, spread) = rows(), statistics(reduce, rows)
-    scale, mean = afresh(Scale(top, 1 + rest)), spread / (1 + rest)
+    p, (scale, logarithm, mean) = rows(), statistics(reduce, rows)
+    scale = for_next_pass(scale)
     centred = -constant(p).log_weights(scale.top) - mean
     slope = slope_of_mean(p, scale, -p.normalized()[1], centred)
-    return finish(jnp.log1p(rest) + mean, scale.total == 0, False, slope)
+    return finish(logarithm + mean, scale.total == 0, False, slope)
 
 
 def log_normalizer(rows: Rows, unit: Array) -> Array:
@@ -75,17 +82,16 @@ def log_normalizer(rows: Rows, unit: Array) -> Array:
     It is −inf, with zero gradient, if no class is possible. `unit` is a constant.
     """
 
-    def reduce(rows: Rows) -> tuple[Array, Array]:
+    def reduce(rows: Rows) -> tuple[Scale, Array]:
         q = rows()
-        top = q.top()
-        return top, rest_of(q.weights(top))
+        return (scale := scale_of(q)), log_total(q, scale)
 
-    q, (top, rest) = rows(), statistics(reduce, rows)
-    scale = afresh(Scale(top, 1 + rest))
+    q, (scale, logarithm) = rows(), statistics(reduce, rows)
+    scale = for_next_pass(scale)
     probs = constant(q).weights(scale.top) * scale.inverse
-    slope = q.loss_slope(jnp.zeros_like(top), probs, scale)
-    value = type(q)(top).log_weights(unit) + jnp.log1p(rest)
-    return -finish(-value, jnp.zeros_like(top, bool), scale.total == 0, (q.values, -slope))
+    slope = q.loss_slope(jnp.zeros_like(logarithm), probs, scale)
+    value = type(q)(scale.top).log_weights(unit) + logarithm
+    return -finish(-value, jnp.zeros_like(value, bool), scale.total == 0, (q.values, -slope))
 
 
 def first_top(rows: Rows) -> Array:
@@ -98,8 +104,3 @@ def first_top(rows: Rows) -> Array:
         return jnp.where(first == index.shape[-1], -1, first)
 
     return statistics(reduce, rows)[..., 0]
-
-
-def _finite(logs: Array) -> Array:
-    """Logarithms that a weight of 0 removes."""
-    return jnp.maximum(logs, jnp.finfo(logs.dtype).min)

@@ -9,7 +9,7 @@ from jax import Array
 from jax.tree_util import Partial
 
 from jaxobj._core.arrays import as_float, working_dtype
-from jaxobj._core.checks import NON_NEGATIVE, class_mask, exactly_one
+from jaxobj._core.checks import class_mask, exactly_one
 from jaxobj._core.types import ArrayLike
 from jaxobj._kernels import softmax
 from jaxobj._kernels.rows import Rows
@@ -85,8 +85,7 @@ def _read(
     form: type[ClassWeights], dtype: np.dtype, values: Array, where: Array | None
 ) -> ClassWeights:
     values = values.astype(dtype)
-    values = values if where is None else jnp.where(where, values, form.impossible)
-    return form(NON_NEGATIVE.or_nan(values) if form is Probs else values)
+    return form(values if where is None else jnp.where(where, values, form.impossible))
 
 
 @jax.jit

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxobj._core.arrays import as_float
 from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._special.elementary import log_add_exp
 from jaxobj.distributions.base import (
     Distribution,
     as_distribution,
@@ -67,7 +68,7 @@ class Censored(Distribution):
             value = jnp.where(below, self.q.log_cdf(point), value)
         if self.upper is not None:
             tail = self.q.log_survival(point)
-            value = jnp.where(above, jnp.logaddexp(tail, density) if self.discrete else tail, value)
+            value = jnp.where(above, log_add_exp(tail, density) if self.discrete else tail, value)
         return on_support(value, inside, ~known)
 
     def draw(self, key: Array, shape: Shape) -> Array:

@@ -6,7 +6,6 @@ from collections.abc import Callable
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.nn import softplus
 from jax.tree_util import Partial
 
 from jaxobj._core.arrays import as_array, working_dtype
@@ -17,6 +16,7 @@ from jaxobj._kernels import divergences, softmax
 from jaxobj._kernels.platform import pick, spread_out
 from jaxobj._kernels.rows import Rows
 from jaxobj._kernels.simplex import ClassWeights
+from jaxobj._special.elementary import softplus
 from jaxobj.distributions.categorical import Categorical
 from jaxobj.distributions.classes import Classes, class_entropy, class_numbers
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl

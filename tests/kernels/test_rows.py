@@ -110,6 +110,8 @@ def test_the_one_pass_reductions_find_the_top_and_the_total(form):
     z, t = np.float32(5 * RNG.normal(size=(2, 6, 301)))
     z[0], z[1, 3:], z[2, :9], z[3, 7] = -np.inf, -np.inf, 40, np.nan
     z[4] = np.sort(z[4])
+    invalid = reductions.running_scale_without(Probs(jnp.array([[1.0, -1.0]])), np.int32([[1]]))
+    assert np.isnan(invalid).all()
     p, q = (form(jnp.asarray(x if form is Logits else np.exp(x))) for x in (z, t))
     labels = np.int32([[0], [1], [2], [3], [300], [z[5].argmax()]])
     top = np.maximum(z.max(-1, keepdims=True), -1e30).astype(float)
