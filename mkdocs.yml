@@ -11,6 +11,7 @@ nav:
   - translation.md
   - fitting.md
   - posterior.md
+  - networks.md
   - extending.md
   - accuracy.md
   - speed.md

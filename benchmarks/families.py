@@ -1,5 +1,6 @@
 """Each family's mean NLL on a million observations, beside the fastest of its peers."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -184,7 +185,7 @@ def _shares(z: jax.Array) -> tuple[jax.Array, jax.Array]:
     return 8 * jax.nn.sigmoid(z), 8 * jax.nn.sigmoid(-z)
 
 
-def main() -> None:
+def main(names: list[str]) -> None:
     columns = [
         f"{part} {x}"
         for part in ("value and gradient:", "gradient alone:")
@@ -192,14 +193,15 @@ def main() -> None:
     ]
     heading("Families", "family", *columns)
     rng = np.random.default_rng(0)
-    for family, (draw, log_probs) in FAMILIES.items():
+    for family in names:
+        draw, log_probs = FAMILIES[family]
         y = jnp.asarray(draw(rng), jnp.float32)
         z, cells = jnp.asarray(rng.normal(size=y.shape), jnp.float32), []
         for transform in (jax.value_and_grad, jax.grad):
             losses = {
                 name: transform(lambda z, y, f=f: -f(z, y).mean()) for name, f in log_probs.items()
             }
-            found = race(losses, z, y, budget=1.5)
+            found = race(losses, z, y, budget=0.7)
             ours = found.pop("jaxobj")
             peer = min(found, key=lambda name, found=found: found[name].seconds)
             check_equal(ours.output, found[peer].output)
@@ -208,4 +210,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:] or list(FAMILIES))

@@ -55,6 +55,8 @@ def _model(problem: Problem, x: Array, data: tuple[Any, ...]) -> Any:
 
 def _divergence(q: Distribution) -> Callable[[Distribution], Array]:
     """KL(q‖q + change), where the change is a tree like q's floating leaves."""
+    if (quadratic := q.fisher_form()) is not None:
+        return quadratic
     return lambda change: kl_divergence(q, merged(jax.tree.map(jnp.add, trainable(q), change), q))
 
 

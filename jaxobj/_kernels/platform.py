@@ -1,7 +1,7 @@
 """Every choice that depends on where a program runs.
 
 Each follows the platform that the program is lowered for, and the mesh that its arrays are on.
-None asks the host, whose devices may be idle or of another kind.
+No program asks the host, whose devices may be idle or of another kind.
 """
 
 import functools
@@ -26,6 +26,11 @@ _LARGE = 2**22  # Below this many entries, a loop's copies cost more than its te
 def is_sharded(*trees: Any) -> bool:
     """Whether the compiler may split one of these arrays over several devices."""
     return _devices(trees) > 1
+
+
+def has_float64() -> bool:
+    """Whether the device that runs a plain call computes in float64."""
+    return all(device.platform in ("cpu", "gpu") for device in jax.device_put(0).devices())
 
 
 def is_static(shape: Shape) -> bool:

@@ -86,8 +86,8 @@ def _entries(q: ClassWeights, counted: Array | bool) -> tuple[_Running, tuple]:
     """Each entry as a row of its own, and the empty row."""
     dtype, least = q.values.dtype, _least(q)
     totals = (counted & (q.values != q.impossible)).astype(dtype)
-    # Infinity marks an invalid entry. Inside a loop, XLA would store a whole array of NaN.
-    totals = jnp.where((q.values >= q.impossible) & (q.values < jnp.inf), totals, jnp.inf)
+    # An invalid entry divides by 0. In a loop, XLA would store the array that `where` fills from.
+    totals /= ((q.values >= q.impossible) & (q.values < jnp.inf)).astype(dtype)
     return (jnp.maximum(q.values, least), totals), (least, dtype.type(0))
 
 

@@ -34,7 +34,7 @@ def sum_tokens(call: Tiling, weights: Array | None, factor: Array) -> tuple[Arra
     tokens = call.tokens if weights is None else [*call.tokens, weights]
     groups = platform.Groups(call.batch, tokens, call.shared)
     tokens, shared = [*map(groups.split, tokens)], [*map(groups.share, [*call.shared, factor])]
-    tile, live, longest = call.tile(groups.length), None, None
+    tile, live, longest = call.tile(groups.length), None, jnp.asarray(groups.length)
     if weights is not None:
         live = _needed(tokens[-1])
         longest = platform.most_on_any_device(live.sum(-1).max())
@@ -124,7 +124,7 @@ def _run(
     tokens: Arrays,
     shared: Arrays,
     live: Array | None,
-    longest: Array | None,
+    longest: Array,
 ) -> tuple[Array, Any, _Slopes, _Slopes]:
     """The total, the aux, and the gradients in the tokens' and shared arrays that are listed."""
     length, tile = tokens[0].shape[0], sweep.tile
@@ -157,10 +157,9 @@ def _run(
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(state: Any, start: Array) -> tuple[Any, None]:
-        if longest is None:
-            return add(state, start), None
         # A loop of unknown length would have no reverse mode, and so no second derivative.
-        # With the branches the other way round, some versions of XLA copy the state at each tile.
+        # The branch also keeps XLA from storing a tile's constants outside the loop. With its
+        # sides the other way round, some versions copy the state at each tile.
         return lax.cond(start >= longest, lambda state, _: state, add, state, start), None
 
     _, each, sums = jax.eval_shape(visit, 0)

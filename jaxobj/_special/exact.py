@@ -16,7 +16,6 @@ from jax import Array, lax
 from jaxobj._core.arrays import is_float, rounding
 from jaxobj._core.derivatives import constant, refined
 from jaxobj._core.types import ArrayLike
-from jaxobj._special.elementary import exp
 from jaxobj._special.series import exp_tail, interpolated
 
 
@@ -74,23 +73,27 @@ def cross_difference(a: Array, b: Array, c: Array, d: Array) -> Array:
 def exp_pair(x: Array) -> Pair:
     """eˣ, with about two more digits than one float holds."""
     info = jnp.finfo(x.dtype)
-    octave = jnp.round(x / math.log(2))
+    # Beyond this eˣ is 0 or infinite. Adding a huge number rounds, and leaves the integer's bits.
+    x, huge = x.clip(-info.maxexp, info.maxexp), info.dtype.type(3 * 2 ** (info.nmant - 1))
+    shifted = rounded_here(x * (1 / math.log(2)) + huge)
+    octave = rounded_here(shifted - huge)
     # x − octave·log 2, with log 2 in two short parts whose multiples are exact, and a remainder.
     reduced = rounded_here(x - octave * (355 / 512))
-    reduced = difference(reduced, octave * (-3560 / 2**24))
-    r, rest = _split(reduced.high)
-    rest += reduced.low - octave * -1.904654299957768e-09
+    step = octave * (-3560 / 2**24)
+    r = _split(reduced - step).high
+    rest = rounded_here(rounded_here(reduced - r) - step) - octave * -1.904654299957768e-09
     # eʳ = 1 + r + r²/2 + tail. The first three are exact and the tail is below 0.008.
     head = _split(1 + r).high
     lost = r - rounded_here(head - 1)
-    high, low = difference(head, -r * r / 2)
+    high, low = _ordered_sum(head, r * r / 2)
     low += lost + exp_tail(r, start=3)
-    low += (high + low) * (rest + rest * rest / 2 + rest * rest * rest / 6)
-    high, low = difference(high, -low)
-    bits = (octave.astype(f"int{info.bits}") + (info.maxexp - 1)) << info.nmant
-    power = lax.bitcast_convert_type(bits, x.dtype)
-    in_range = jnp.abs(octave) < info.maxexp - 2
-    return Pair(jnp.where(in_range, high * power, exp(x)), jnp.where(in_range, low * power, 0))
+    low += (high + low) * (rest * (1 + rest * (0.5 + rest * (1 / 6))))
+    high, low = _ordered_sum(high, low)
+    whole = lax.bitcast_convert_type(shifted, f"int{info.bits}") - huge.view(f"int{info.bits}")
+    for half in (whole >> 1, whole - (whole >> 1)):  # One power of 2 might be out of range.
+        power = lax.bitcast_convert_type((half + (info.maxexp - 1)) << info.nmant, x.dtype)
+        high, low = rounded_here(high * power), rounded_here(low * power)
+    return Pair(high, jnp.where(high < jnp.inf, low, 0))
 
 
 def log_pair(x: Array) -> Pair:
@@ -149,5 +152,7 @@ def _partial_products(a: Array, b: Array) -> list[Array]:
 def _split(x: Array) -> Pair:
     """The upper and lower halves of the significand."""
     info = jnp.finfo(x.dtype)
-    high = lax.reduce_precision(x, info.nexp, (info.nmant + 1) // 2 - 1)
+    # Rounding the bits by hand takes two operations, where `reduce_precision` takes about ten.
+    unit, bits = 1 << (info.nmant + 2) // 2, lax.bitcast_convert_type(x, f"int{info.bits}")
+    high = lax.bitcast_convert_type((bits + unit // 2) & -unit, x.dtype)
     return Pair(high, x - high)

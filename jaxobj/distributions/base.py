@@ -99,6 +99,10 @@ class Distribution(Value, abc.ABC):
             f"{type(self).__name__} has no sampler. Give it a method draw(self, key, shape)."
         )
 
+    def fisher_form(self) -> Callable[[Self], Array] | None:
+        """KL(self‖self + change) to second order, if that is much cheaper than the KL's Hessian."""
+        return None
+
     def check_observation(self, shape: Shape) -> None:
         """Raises unless observations of this shape can be scored."""
         check_observation(self, shape)

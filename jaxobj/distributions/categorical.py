@@ -1,6 +1,7 @@
 """The categorical distribution."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jaxobj._core.checks import class_mask, exactly_one
 from jaxobj._core.types import ArrayLike
 from jaxobj._kernels import softmax
 from jaxobj._kernels.rows import Rows
-from jaxobj._kernels.simplex import ClassWeights, Logits, Probs
+from jaxobj._kernels.simplex import ClassWeights, Logits, Probs, row_sum
 from jaxobj.distributions.classes import Classes
 
 
@@ -70,6 +71,17 @@ class Categorical(Classes):
     def log_normalizer(self) -> Array:
         """The log-sum-exp of the possible classes' `logits`: what a z-loss squares."""
         return _log_normalizer(self)
+
+    def fisher_form(self) -> Callable[["Categorical"], Array] | None:
+        if self._given("logits") is None:
+            return None
+        probs = self.aligned()._rows(working_dtype(self))().normalized()[0]
+
+        def half_variance(change: Categorical) -> Array:
+            step = change.logits.astype(probs.dtype)
+            return 0.5 * (probs * jnp.square(step - row_sum(probs * step))).sum(-1)
+
+        return half_variance
 
     @property
     def _values(self) -> Array:

@@ -68,7 +68,7 @@ class Gamma(Distribution):
         log_prob = with_slopes(
             jnp.where(zero, at_zero, value),
             (a, jnp.where(zero, 0, u + digamma_remainder(a))),
-            (rate, _less(a, rate, x, residual)),
+            (rate, refined(divide(a, rate) - x, residual / rate)),
             (x, _less(a - 1, x, rate, residual_less_one)),
             where=(~zero | (a == 1) | jnp.isnan(a + rate)) & (scaled.value != jnp.inf),
         )

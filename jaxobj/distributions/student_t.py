@@ -5,11 +5,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._core.checks import POSITIVE
-from jaxobj._core.derivatives import constant, derivative, divide, reciprocal, with_slopes
+from jaxobj._core.derivatives import derivative, divide, reciprocal, with_slopes
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import draws
 from jaxobj._special.deviance import exp_excess
 from jaxobj._special.elementary import exp
+from jaxobj._special.series import log1p_of_fraction
 from jaxobj._special.stirling import HALF_LOG_2PI, stirling_error
 from jaxobj.distributions.base import on_support, statistic, unless_invalid
 from jaxobj.distributions.location_scale import LocationScale
@@ -45,23 +46,29 @@ class StudentT(LocationScale):
         residual, inside, missing = self._residual(x)
         df, scale = POSITIVE.or_nan(self.df), self._scale
         width = scale.value * jnp.sqrt(df)
-        # In units of the larger of the two, neither the residual nor the width overflows squared.
-        unit = constant(jnp.maximum(jnp.abs(residual), width))
-        a, b = residual / unit, width / unit
-        norm = a * a + b * b
-        ratio = jnp.abs(residual) / width
-        huge = ratio > 1e15
-        log_ratio = jnp.log(jnp.where(huge, jnp.abs(residual), width)) - jnp.log(width)
+        # The smaller of the residual and the width over the larger: its square cannot overflow.
+        size = jnp.where(residual < 0, -residual, residual)
+        far = size > width
+        inverse = reciprocal(jnp.where(far, residual, width))
+        ratio = jnp.where(far, width, residual) * inverse
+        near_one = reciprocal(1 + ratio * ratio)
+        pull = jnp.where(far, 1, ratio) * near_one * inverse
+        share, rest = (jnp.where(x, 1, ratio * ratio) * near_one for x in (far, ~far))
+        times_wider = size * reciprocal(width)
+        # If that overflows, the residual's own logarithm is accurate enough.
+        huge = times_wider == jnp.inf
+        beyond = jnp.log(jnp.where(huge, size, jnp.maximum(times_wider, 1)))
+        beyond -= jnp.where(huge, jnp.log(width), 0)
         surprise = with_slopes(
-            jnp.where(huge, 2 * log_ratio, jnp.log1p(ratio * ratio)),  # log(1 + residual²/width²)
-            (residual, 2 * a / (norm * unit)),
-            (jnp.log(width), -2 * a * a / norm),
+            2 * beyond + log1p_of_fraction(ratio * ratio),  # log(1 + residual²/width²)
+            (residual, 2 * pull),
+            (jnp.log(width), -2 * share),
         )
-        slope_in_df = derivative(_log_normalizer)(df) + a * a / (2 * df * norm)
+        slope_in_df = derivative(_log_normalizer)(df) + share / (2 * df)
         log_prob = with_slopes(
             _log_normalizer(df) - scale.log - 0.5 * (df + 1) * surprise,
-            (residual, -(df + 1) * a / (norm * unit)),
-            (scale.log, (df * a * a - b * b) / norm),
+            (residual, -(df + 1) * pull),
+            (scale.log, df * share - rest),
             (df, slope_in_df - 0.5 * exp_excess(-surprise)),
         )
         return on_support(log_prob, inside, missing)

@@ -13,9 +13,9 @@ from jax import Array
 from jaxobj._core.checks import POSITIVE, is_concrete, whole_number
 from jaxobj._core.compilation import Trace, compiled
 from jaxobj._core.data import as_data, explaining_frames
-from jaxobj._core.precision import caller_dtypes, narrowed, precisely
 from jaxobj._core.trees import merged
 from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj._curvature.precision import caller_dtypes, narrowed, precisely
 from jaxobj.fit._solver import thresholds as limits
 from jaxobj.fit._solver.stages import Task, solve_now, solve_traced, task_witness
 from jaxobj.fit._solver.status import ConvergenceWarning, Status

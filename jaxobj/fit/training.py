@@ -12,12 +12,13 @@ from jax import Array, lax
 
 from jaxobj._core.checks import as_key, is_concrete, whole_number
 from jaxobj._core.compilation import compiled
-from jaxobj._core.data import Dataset, as_data
+from jaxobj._core.data import Dataset, as_data, explaining_frames
 from jaxobj._core.display import brief
 from jaxobj._core.progress import Progress
 from jaxobj._core.trees import merged
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj.fit.batches import Shuffle, count_rows, scan_batches
+from jaxobj.fit.solution import params_of
 from jaxobj.fit.steps import Record, State, stepper
 from jaxobj.fit.updates import has_state
 from jaxobj.fit.weight_decay import require_optimizer
@@ -100,11 +101,11 @@ def train(
         3.000
     """
     require_optimizer(optimizer)
-    objective = as_objective(objective, "objective", has_aux)
+    objective, params = as_objective(objective, "objective", has_aux), params_of(params)
     steps = whole_number(steps, "steps", 0)
     key = None if key is None else as_key(key, "key")
     order = jax.random.key(0) if shuffle_key is None else as_key(shuffle_key, "shuffle_key")
-    data, weights = as_data(data, sample_weight)
+    given, (data, weights) = data, as_data(data, sample_weight)
     size = None
     if batch_size is not None:
         size = whole_number(batch_size, "batch_size", 1)
@@ -117,7 +118,10 @@ def train(
     if size is not None:
         shuffle = Shuffle(order, *map(jnp.asarray, divmod(first * size, count_rows(data))))
     run = objective, params, (data, weights), optimizer, opt_state, jnp.asarray(first), key, shuffle
-    (trained, state), (terms, aux), values = _train(*run, steps=steps, size=size, shown=progress)
+    with explaining_frames(given):
+        (trained, state), (terms, aux), values = _train(
+            *run, steps=steps, size=size, shown=progress
+        )
     if progress:
         jax.effects_barrier()
     if is_concrete(values) and not np.isfinite(values).all():

@@ -12,10 +12,10 @@ from jaxobj._core import compilation
 from jaxobj._core.checks import is_concrete, require_one_index
 from jaxobj._core.compilation import Trace
 from jaxobj._core.data import as_data, explaining_frames
-from jaxobj._core.precision import caller_dtypes, narrowed, precisely
 from jaxobj._core.reduction import as_weights, total_weight, weighted_sum
 from jaxobj._core.trees import merged
 from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj._curvature.precision import caller_dtypes, narrowed, precisely
 from jaxobj._curvature.products import Curvature, exact_products
 from jaxobj._curvature.witness import witness
 from jaxobj.fit import ConvergenceWarning, minimize

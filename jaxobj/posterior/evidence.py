@@ -16,10 +16,10 @@ from jaxobj._core.checks import is_concrete, whole_number
 from jaxobj._core.compilation import Trace
 from jaxobj._core.data import as_data, explaining_frames
 from jaxobj._core.display import brief
-from jaxobj._core.precision import caller_dtypes, narrowed, precisely
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import as_pytree
+from jaxobj._curvature.precision import caller_dtypes, narrowed, precisely
 from jaxobj._curvature.products import exact_products
 from jaxobj._curvature.witness import witness
 from jaxobj.fit import ConvergenceWarning, minimize

@@ -11,11 +11,11 @@ from jax.flatten_util import ravel_pytree
 from jaxobj._core import compilation
 from jaxobj._core.arrays import as_float, working_dtype
 from jaxobj._core.compilation import Trace
-from jaxobj._core.precision import narrowed, precisely
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import PyTree
 from jaxobj._core.value import as_pytree
 from jaxobj._curvature.krylov import scatter
+from jaxobj._curvature.precision import narrowed, precisely
 from jaxobj._curvature.products import exact_products
 
 _MOST_NOISE = 0.01  # of a standard deviation, beyond which it is NaN

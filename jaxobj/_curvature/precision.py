@@ -14,6 +14,7 @@ from jaxobj._core.compilation import Trace, trace, traced_leaves, under_jit
 from jaxobj._core.programs import coarsest_eps, equations
 from jaxobj._core.trees import settings, trainable
 from jaxobj._core.types import PyTree
+from jaxobj._kernels.platform import has_float64
 
 Arguments = TypeVar("Arguments", bound=tuple)
 Result = TypeVar("Result")
@@ -57,7 +58,7 @@ def precisely(
         return compute(arguments, None)
     if (
         all(x == np.float64 for x in jax.tree.leaves(caller_dtypes(arguments[0])))
-        or not _has_float64()
+        or not has_float64()
     ):
         return compute(arguments, seen)
     small = _entries((seen.inputs, seen.captured)) <= WIDE_ENTRIES
@@ -112,7 +113,3 @@ def _trace_wide(witness: Callable[[Any], Any], arguments: Any) -> Trace | None:
 
 def _entries(tree: Any) -> int:
     return sum(np.size(x) for x in jax.tree.leaves(tree))
-
-
-def _has_float64() -> bool:
-    return all(device.platform in ("cpu", "gpu") for device in jax.device_put(0).devices())
