@@ -21,8 +21,8 @@ PAGES = [
 
 
 def marked(page):
-    compiles_the_solver = page.name in ("fitting.md", "posterior.md")
-    return pytest.param(page, id=page.name, marks=pytest.mark.slow if compiles_the_solver else ())
+    compiles_much = page.stem in ("fitting", "posterior", "networks") or "recipes-" in page.stem
+    return pytest.param(page, id=page.name, marks=pytest.mark.slow if compiles_much else ())
 
 
 @pytest.mark.parametrize("page", [*map(marked, PAGES)])

@@ -26,6 +26,7 @@ def test_the_table_holds_every_family():
 
 
 @pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
+@pytest.mark.slow
 def test_a_family_lowers_with_a_symbolic_batch_size(family):
     assert_lowers(lambda z: sum(row_losses(family, z)), SYMBOLIC)
 

@@ -10,6 +10,7 @@ from mpmath import mp
 from benchmarks.accuracy import inputs as draw
 from benchmarks.accuracy import oracles as exact
 from benchmarks.accuracy.case import Case, converted, same, two
+from benchmarks.accuracy.class_cases import CLASS_CASES
 from benchmarks.accuracy.more_cases import MORE_CASES
 from jaxobj import (
     Bernoulli,
@@ -334,5 +335,6 @@ CASES = [
         draw.multivariate_pair,
         (0, 1, 2, 3),
     ),
+    *CLASS_CASES,
     *MORE_CASES,
 ]

@@ -43,8 +43,7 @@ def sum_tokens(call: Tiling, weights: Array | None, factor: Array) -> tuple[Arra
         own = filled if weights is None else _only(filled, tokens[-1])
         values, aux = call.function(tokens, shared)
         total = weighted_sum(values, own)
-        aux = jax.tree.map(lambda x: _only(own != 0, lax.stop_gradient(x)), aux)
-        return total * shared[-1].astype(total.dtype), aux
+        return total * shared[-1].astype(total.dtype), as_aux(aux, own)
 
     def one_group(tokens: Arrays, shared: Arrays, live: Array | None) -> tuple[Array, Any]:
         pieces = [x[jnp.zeros(tile, int)] for x in tokens]
@@ -55,6 +54,12 @@ def sum_tokens(call: Tiling, weights: Array | None, factor: Array) -> tuple[Arra
 
     totals, aux = by_group(one_group, groups.count, tokens, shared, live)
     return totals.sum(), jax.tree.map(groups.join, aux)
+
+
+def as_aux(aux: Any, weights: Array | None) -> Any:
+    """Per-token arrays with no gradient, and 0 at a zero weight."""
+    aux = lax.stop_gradient(aux)
+    return aux if weights is None else jax.tree.map(lambda x: _only(weights != 0, x), aux)
 
 
 def _closed(function: _OfTile, *example: Any) -> tuple[_OfTile, Arrays]:
@@ -83,7 +88,7 @@ def _needed_jvp(primals: tuple[Array], tangents: Any) -> tuple[Array, Any]:
 
 
 def _only(rows: Array, x: Array) -> Array:
-    return jnp.where(jnp.expand_dims(rows, range(1, x.ndim)), x, jnp.zeros_like(x))
+    return jnp.where(jnp.expand_dims(rows, range(rows.ndim, x.ndim)), x, jnp.zeros_like(x))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))

@@ -42,6 +42,7 @@ class Empirical(Distribution):
     """
 
     discrete = True
+    static_fields = ("_ndim",)
 
     @property
     def event_ndims(self) -> Mapping[str, int]:  # pyright: ignore[reportIncompatibleVariableOverride]
@@ -55,6 +56,13 @@ class Empirical(Distribution):
                 f"samples has shape {self.samples.shape}. Put one or more on the first axis."
             )
         self.sample_weight = as_weights(sample_weight, self.samples.shape[:1])
+        self._ndim = self.samples.ndim
+
+    @property
+    def batch_shape(self) -> Shape:
+        if self.samples.ndim > self._ndim:  # Its new axis would be taken for that of the samples.
+            raise ValueError("This is a batch of empirical distributions. Use it inside jax.vmap.")
+        return ()
 
     @property
     def event_shape(self) -> Shape:
@@ -64,6 +72,7 @@ class Empirical(Distribution):
         return jax.tree.map(lambda x: self._cast(x, dtype or working_dtype(self)), self)
 
     def check_pair(self, q: Any) -> None:
+        _ = self.batch_shape
         if not hasattr(q, "batch_shape") or not hasattr(q, "event_shape"):
             return
         whole = (*q.batch_shape, *q.event_shape)

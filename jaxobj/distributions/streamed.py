@@ -14,7 +14,7 @@ from jaxobj._core.compilation import compiled
 from jaxobj._core.data import as_data
 from jaxobj._core.reduction import as_count, as_weights, per_count, total_weight, weighted_mean
 from jaxobj._core.types import ArrayLike, Shape
-from jaxobj._kernels.streaming import sum_tokens
+from jaxobj._kernels.streaming import as_aux, sum_tokens
 from jaxobj.distributions.linear_categorical import (
     LinearCategorical,
     densely,
@@ -40,8 +40,8 @@ def streamed_mean(
         function: Gets each `LinearCategorical` as a tile's `Categorical`, and the other arguments
             cut to that tile, with its tokens on one axis. It returns one value for each token, and
             treats the tokens independently. It may close over values being differentiated.
-        *arguments: One or more `LinearCategorical`s, whose batch is the tokens; distributions,
-            arrays and trees of them, with the tokens on their leading axes; and scalars.
+        *arguments: `LinearCategorical`s, whose batch is the tokens; other distributions, arrays
+            and trees of them, with the tokens on their leading axes; and scalars.
         sample_weight: A weight for each token, as for `weighted_mean`.
         count: The divisor; by default the total weight.
         has_aux: Whether `function` also returns a tree of arrays with an entry for each token.
@@ -57,11 +57,8 @@ def streamed_mean(
         0.9795 [ True False]
     """
     arguments, weights = as_data(arguments, sample_weight)
-    if not heads(arguments):
-        raise TypeError(
-            "streamed_mean needs a LinearCategorical among its arguments, not closed over. For "
-            "stored logits use weighted_mean(function(*arguments))."
-        )
+    if not heads(arguments):  # There is nothing to stream.
+        return _whole(*_scoring(function, has_aux)(*arguments), weights, count, has_aux)
     weights = as_weights(weights, token_shape(arguments))
     mean = compiled(functools.partial(_mean, function, has_aux=has_aux))
     return mean(arguments, weights, as_count(count))
@@ -93,16 +90,9 @@ def _mean(
 ) -> Any:
     """`streamed_mean`, of arguments that are converted already."""
     batch, dtype = token_shape(arguments), working_dtype(heads(arguments))
-
-    def checked(*tile: Any) -> tuple[Array, Any]:
-        output = function(*tile)
-        if isinstance(output, tuple) != has_aux or (has_aux and len(output) != 2):
-            raise TypeError(
-                "The function must return the tokens' values alone, or with has_aux=True the "
-                "pair (values, aux)."
-            )
-        values, aux = output if has_aux else (output, None)
-        return as_float(values, "the function's result"), jax.tree.map(jnp.asarray, aux)
+    checked = _scoring(function, has_aux)
+    if 0 in batch:
+        return _whole(*densely(checked, *arguments), weights, count, has_aux)
 
     def of_tile(own: list[Array], common: list[Array]) -> tuple[Array, Any]:
         values, aux = call.function(own, common)
@@ -112,17 +102,36 @@ def _mean(
             _require_tokens("an aux", x.shape[:1], tokens)
         return values, aux
 
-    if 0 in batch:
-        values, aux = densely(checked, *arguments)
-        mean = weighted_mean(values)
-    else:
-        call, weight = (
-            tiled(checked, arguments, batch),
-            total_weight(jnp.zeros(batch, dtype), weights),
-        )
-        factor = per_count(jnp.ones((), dtype), weight, count)
-        mean, aux = sum_tokens(call._replace(function=of_tile), weights, factor)
+    call = tiled(checked, arguments, batch)
+    factor = per_count(jnp.ones((), dtype), total_weight(jnp.zeros(batch, dtype), weights), count)
+    mean, aux = sum_tokens(call._replace(function=of_tile), weights, factor)
     return (mean, aux) if has_aux else mean
+
+
+def _scoring(function: Callable[..., Any], has_aux: bool) -> Callable[..., tuple[Array, Any]]:
+    """The user's function, with its result checked and made a pair."""
+
+    def checked(*arguments: Any) -> tuple[Array, Any]:
+        output = function(*arguments)
+        if isinstance(output, tuple) != has_aux or (has_aux and len(output) != 2):
+            raise TypeError(
+                "The function must return the tokens' values alone, or with has_aux=True the "
+                "pair (values, aux)."
+            )
+        values, aux = output if has_aux else (output, None)
+        return as_float(values, "the function's result"), jax.tree.map(jnp.asarray, aux)
+
+    return checked
+
+
+def _whole(
+    values: Array, aux: Any, weights: Array | None, count: ArrayLike | None, has_aux: bool
+) -> Any:
+    mean, weights = (
+        weighted_mean(values, sample_weight=weights, count=count),
+        as_weights(weights, values.shape),
+    )
+    return (mean, as_aux(aux, weights)) if has_aux else mean
 
 
 def _require_tokens(name: str, shape: Shape, tokens: Shape) -> None:

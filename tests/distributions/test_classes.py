@@ -1,4 +1,4 @@
-"""`TopK`, the JS divergence of classes and the properties of `Categorical`, against mpmath."""
+"""The edges of `TopK` and of the JS divergence, and what class distributions predict."""
 
 from math import inf, nan
 
@@ -10,59 +10,7 @@ from mpmath import mp
 from scipy import special, stats
 
 import jaxobj
-from benchmarks.accuracy import inputs, oracles
-from benchmarks.accuracy.cases import Case
-from benchmarks.accuracy.measure import errors, truth
 from jaxobj import Categorical, LinearCategorical, TopK, cross_entropy, entropy, kl_divergence
-
-INDICES = [3, 0, 1]
-
-
-def sparse(logits):
-    probs = dict(zip(INDICES, oracles.softmax([logits[i] for i in INDICES]), strict=True))
-    return [probs.get(i, 0) for i in range(inputs.CLASSES)]
-
-
-def top_k_case(measure, exact):
-    def function(t, z):
-        return measure(TopK(INDICES, 5, logits=t[np.array(INDICES)]), Categorical(logits=z))
-
-    def oracle(t, z):
-        return exact(sparse(t), oracles.softmax(z))
-
-    return Case(f"TopK {measure.__name__}", function, oracle, inputs.logit_pair, (0, 1))
-
-
-def js_case(form, normalize, pair):
-    def function(p, q, weight):
-        return jaxobj.js_divergence(
-            Categorical(**{form: p}), Categorical(**{form: q}), weight=weight
-        )
-
-    def oracle(p, q, weight):
-        p, q = normalize(p), normalize(q)
-        m = [weight * a + (1 - weight) * b for a, b in zip(p, q, strict=True)]
-        return weight * oracles.kl(p, m) + (1 - weight) * oracles.kl(q, m)
-
-    def draw(rng):
-        return *pair(rng), rng.choice([0.5, rng.random(), 1e-4])
-
-    return Case(f"JS {form}", function, oracle, draw, (0, 1))
-
-
-CASES = [
-    top_k_case(cross_entropy, oracles.cross_entropy),
-    top_k_case(kl_divergence, oracles.kl),
-    js_case("logits", oracles.softmax, inputs.logit_pair),
-    js_case("probs", oracles.normalize, inputs.prob_pair),
-]
-
-
-@pytest.mark.parametrize("case", CASES, ids=[case.name for case in CASES])
-def test_values_and_gradients_keep_their_digits(case):
-    true = truth(case, 100, "float32")
-    for error, bound in zip(errors(case, case.function, true), (1e-5, 1e-4), strict=True):
-        assert error.max() <= bound, [x[np.argmax(error)].tolist() for x in true.inputs]
 
 
 def test_second_derivatives_of_the_js_and_a_sparse_kl(x64):

@@ -68,3 +68,11 @@ def test_the_nearest_rule_serves_a_subclass_and_a_new_one_is_seen_at_once():
     assert jaxobj.kl_divergence(q, p) == 0.5
     with pytest.raises(TypeError, match="for classes"):
         extend.register_kl(p, Normal)
+
+
+def test_empirical_distributions_out_of_vmap_are_not_taken_for_one():
+    stacked = jax.vmap(jaxobj.Empirical)(np.array([[1, 1], [1, 2], [3, 4]]))
+    np.testing.assert_allclose(jax.vmap(jaxobj.entropy)(stacked), np.log([1, 2, 2]), rtol=1e-6)
+    for use in (jaxobj.entropy, lambda p: jaxobj.cross_entropy(p, Normal(np.zeros(2), 1.0))):
+        with pytest.raises(ValueError, match=r"inside jax\.vmap"):
+            use(stacked)

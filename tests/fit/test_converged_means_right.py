@@ -93,7 +93,9 @@ FITS = {
 }
 
 
-@pytest.mark.parametrize("mapped", [True, False], ids=["vmap", "plain"])
+@pytest.mark.parametrize(
+    "mapped", [True, pytest.param(False, marks=pytest.mark.slow)], ids=["vmap", "plain"]
+)
 @pytest.mark.parametrize("draw", FITS, ids=lambda draw: draw.__name__)
 def test_no_false_success_and_the_easy_ones_converge(draw, mapped):
     rng, hardness = np.random.default_rng(0), np.linspace(0, 1, DRAWS if mapped else DRAWS // 4)

@@ -11,7 +11,7 @@ pytestmark = [
     pytest.mark.usefixtures("x64"),
 ]
 
-HARDEST = {"BoxBOD", "Filip", "Lanczos1", "MGH10", "MGH17"}
+HARDEST = {"BoxBOD", "MGH10"}
 
 
 def each(kind, keep=lambda name: True):

@@ -21,7 +21,9 @@ LOGLIK = jaxobj.log_likelihood(lambda w, x: jaxobj.Bernoulli(logits=x @ w))
 LOGISTIC = jaxobj.mle_objective(LOGLIK)
 
 
-@pytest.fixture(params=[False, True], ids=["float32", "float64"])
+@pytest.fixture(
+    params=[False, pytest.param(True, marks=pytest.mark.slow)], ids=["float32", "float64"]
+)
 def tolerance(request):
     with jax.enable_x64(request.param):
         yield 1e-9 if request.param else 1e-4

@@ -62,6 +62,7 @@ def jitted_inside(function):
 @pytest.mark.parametrize(
     "wrap", [lambda f: f, jax.jit, jitted_inside], ids=["plain", "jit", "inside"]
 )
+@pytest.mark.slow
 def test_the_callers_arrays_are_float32_to_jax_afterwards(wrap):
     x, y = np.vander(Z, 3), TREND.copy()
     loss = wrap(lambda w: jnp.square(x @ w - y).mean())
@@ -104,6 +105,7 @@ def test_parameters_without_influence_at_the_start_are_named():
 
 
 @pytest.mark.parametrize("name", ["Laplace noise", "pinball"])
+@pytest.mark.slow
 def test_a_kink_is_called_one(name):
     def pinball(w, x, y):
         return jnp.maximum(0.3 * (y - x @ w), 0.7 * (x @ w - y)).mean()

@@ -51,6 +51,7 @@ def test_the_sharded_cases_pass_on_four_devices():
 
 # scikit-learn 1.10 renames C, but earlier versions know no other name.
 @pytest.mark.filterwarnings("ignore:'C' was deprecated:FutureWarning")
+@pytest.mark.slow
 def test_two_processes_reach_the_single_process_map():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -158,6 +158,7 @@ def test_the_tile_loop_follows_the_lowering_target():
         assert ("stablehlo.while" in program) == (platform == "cpu")
 
 
+@pytest.mark.slow
 def test_wide_rows_and_heads_export_with_a_symbolic_batch():
     def head_loss(hidden, kernel):
         head, y = LinearCategorical(hidden, kernel), jnp.zeros(hidden.shape[:-1], int)

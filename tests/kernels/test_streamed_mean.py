@@ -228,8 +228,9 @@ def test_masks_for_each_sequence_lists_and_pandas_serve():
     assert_same(got, -2 * log_q[np.arange(BATCH[1]), LABELS[0]].mean())
 
 
-def test_an_eager_call_sees_a_captured_value_as_it_is_now():
-    factor = np.ones(1, np.float32)
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_an_eager_call_sees_a_captured_value_as_it_is_now(shape):
+    factor = np.ones(shape)
 
     def each(q):
         return factor * q.log_normalizer
@@ -237,6 +238,15 @@ def test_an_eager_call_sees_a_captured_value_as_it_is_now():
     first = streamed_mean(each, head())
     factor[...] = 3
     assert_same(streamed_mean(each, head()), 3 * first)
+
+
+def test_stored_logits_give_what_a_head_does():
+    def run(q):
+        return streamed_mean(
+            lambda q: (jaxobj.entropy(q), q.mode), q, sample_weight=WEIGHTS, has_aux=True
+        )
+
+    assert_same(run(Categorical(logits=HIDDEN @ KERNEL)), run(head()))
 
 
 def test_one_token_no_tokens_and_heads_out_of_vmap():
@@ -257,7 +267,6 @@ def test_one_token_no_tokens_and_heads_out_of_vmap():
         (lambda q, x: x, (head(), np.ones(BATCH[0])), r"x\[:, None\]"),
         (lambda q: q.log_normalizer.mean(), (head(),), "an entry for each token"),
         (lambda q: (q.log_normalizer, q.mode), (head(),), "has_aux=True"),
-        (jaxobj.entropy, (Categorical(logits=KERNEL),), "needs a LinearCategorical"),
     ],
 )
 def test_mistakes_are_named(function, arguments, message):

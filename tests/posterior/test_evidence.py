@@ -19,6 +19,7 @@ def bayesian_ridge(hyper):
 @pytest.mark.parametrize(
     ("wide", "curvature", "rtol"), [(True, "hessian", 1e-6), (False, "fisher", 2e-2)]
 )
+@pytest.mark.slow
 def test_both_scales_and_the_evidence_are_bayesian_ridges(wide, curvature, rtol):
     x, y = datasets.load_diabetes(return_X_y=True)
     y = y - y.mean()

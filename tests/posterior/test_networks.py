@@ -42,6 +42,7 @@ def test_the_tuned_scale_maximises_the_exact_evidence(wide):
     np.testing.assert_allclose(fit.to_l2_coefficient(prior, 700), prior.scale**-2 / 700, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_draws_have_the_exact_predictive_mean_and_spread(wide):
     loglik, x, y, sizes, _ = wide
     objective = map_objective(loglik, gaussian_prior(scale=1.0))
@@ -57,6 +58,7 @@ def test_the_draws_have_the_exact_predictive_mean_and_spread(wide):
     np.testing.assert_allclose(found.effective_parameters, (sizes / (sizes + 0.25)).sum(), 0.05)
 
 
+@pytest.mark.slow
 def test_weights_padding_and_a_flat_intercept_give_the_exact_posterior_and_scale():
     x, y = np.where(WEIGHTS[:, None] > 0, X, np.nan), np.where(WEIGHTS > 0, Y, np.nan)
     design, options = np.c_[np.ones(301), X], {"sample_weight": WEIGHTS, "batch_size": 64}
@@ -78,6 +80,7 @@ def test_weights_padding_and_a_flat_intercept_give_the_exact_posterior_and_scale
     assert prior.mask(START) == {"w": True, "b": False}
 
 
+@pytest.mark.slow
 def test_a_network_gets_the_posterior_of_its_tangent_model():
     def network(w, x):
         return jnp.tanh(x @ w[:12].reshape(4, 3)) @ w[12:].reshape(3, 3)
@@ -141,6 +144,7 @@ def test_the_fisher_diagonal_is_the_expectation_under_the_model(make, y, want):
     np.testing.assert_allclose(found / 20_000, want, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_an_unfinished_solve_raises_or_gives_nan_under_jit():
     def solve():
         return posterior.linearized(
@@ -152,12 +156,14 @@ def test_an_unfinished_solve_raises_or_gives_nan_under_jit():
     assert np.isnan(jax.jit(solve)().samples["w"]).all()
 
 
+@pytest.mark.slow
 def test_data_with_no_signal_say_so_and_progress_shows_a_bar(capsys):
     with pytest.raises(ValueError, match="scale falls to 0"):
         posterior.tune_prior(RIDGE, START, X, 0 * Y + 1e-3 * X[:, 0], key=KEY, progress=True)
     assert "effective=" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rows():
     def network(p, x):
         return jaxobj.Categorical(logits=jnp.tanh(x @ p[0]) @ p[1])
