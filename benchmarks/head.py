@@ -50,7 +50,7 @@ def bare_products(hidden: Array, kernel: Array, *_: Array) -> tuple[Array, Array
 def by_tokamax() -> dict[str, Loss]:
     try:
         import tokamax
-    except ImportError as error:  # It imports Flax NNX, which lags behind the newest JAX.
+    except ImportError as error:  # It needs Python 3.12, and a JAX that Flax NNX supports.
         print(f"tokamax is left out: {error}", file=sys.stderr)
         return {}
 
@@ -82,8 +82,7 @@ def main(
     functions = {name: jax.value_and_grad(loss, (0, 1)) for name, loss in losses.items()}
     found = race({**functions, "three bare products": bare_products}, *arguments)
     theirs, ours, mean, *_ = found.values()
-    for a, b in [(ours, theirs), *((mean, found[name]) for name in peers)]:
-        check_equal(a.output, b.output, max(1e-4, 4 * float(jnp.finfo(dtype).eps)))
+    check_equal(ours.output, theirs.output, max(1e-4, 4 * float(jnp.finfo(dtype).eps)))
     heading(
         f"Linear head, {tokens}×{features}×{classes}, {dtype}", "", "ms", "speed", "temporary MiB"
     )
@@ -93,6 +92,8 @@ def main(
     many = jax.eval_shape(lambda: inputs(10 * tokens, features, classes, dtype))
     memory = jax.jit(functions["`nll`, any weights"]).lower(*many).compile().memory_analysis()
     row("`nll`, ten times the tokens", "", "", f"{memory.temp_size_in_bytes / 2**20:.0f}")
+    for name in peers:  # `chunked_xla` pads the classes with logits of 0, and counts them.
+        print(f"\nThe loss of {name} differs by {found[name].output[0] / mean.output[0] - 1:.0e}.")
 
 
 if __name__ == "__main__":
