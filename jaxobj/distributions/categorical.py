@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -72,7 +73,7 @@ class Categorical(Classes):
         """The log-sum-exp of the possible classes' `logits`: what a z-loss squares."""
         return _log_normalizer(self)
 
-    def fisher_form(self) -> Callable[["Categorical"], Array] | None:
+    def fisher_form(self) -> Callable[[Any], Array] | None:
         if self._given("logits") is None:
             return None
         probs = self.aligned()._rows(working_dtype(self))().normalized()[0]

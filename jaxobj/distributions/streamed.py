@@ -92,7 +92,8 @@ def _mean(
     batch, dtype = token_shape(arguments), working_dtype(heads(arguments))
     checked = _scoring(function, has_aux)
     if 0 in batch:
-        return _whole(*densely(checked, *arguments), weights, count, has_aux)
+        values, aux = densely(checked, *arguments)
+        return _whole(values, aux, weights, count, has_aux)
 
     def of_tile(own: list[Array], common: list[Array]) -> tuple[Array, Any]:
         values, aux = call.function(own, common)
