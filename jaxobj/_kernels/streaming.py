@@ -155,22 +155,27 @@ def _run(
         wide = jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, "float32")), common)
         return jnp.where(filled, rows, length), (aux, own), (total, wide)
 
-    def add(state: Any, start: Array) -> Any:
-        rows, each, sums = visit(start)
-        each = jax.tree.map(lambda x, new: x.at[rows].set(new, mode="drop"), state[0], each)
-        return each, jax.tree.map(jnp.add, state[1], sums)
+    no_rows, no_each, no_sums = jax.tree.map(jnp.zeros_like, jax.eval_shape(visit, 0))
+
+    def add(sums: Any, start: Array) -> Any:
+        rows, each, new = visit(start)
+        return rows, each, jax.tree.map(jnp.add, sums, new)
+
+    def skip(sums: Any, _: Array) -> Any:
+        return no_rows + length, no_each, sums
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(state: Any, start: Array) -> tuple[Any, None]:
         # A loop of unknown length would have no reverse mode, and so no second derivative.
-        # The branch also keeps XLA from storing a tile's constants outside the loop. With its
-        # sides the other way round, some versions copy the state at each tile.
-        return lax.cond(start >= longest, lambda state, _: state, add, state, start), None
+        # The branch also keeps XLA from storing a tile's constants outside the loop. Some versions
+        # copy what goes through it, so the tokens' arrays do not; with its sides swapped, more do.
+        rows, each, sums = lax.cond(start >= longest, skip, add, state[1], start)
+        each = jax.tree.map(lambda x, new: x.at[rows].set(new, mode="drop"), state[0], each)
+        return (each, sums), None
 
-    _, each, sums = jax.eval_shape(visit, 0)
     blank = (
-        jax.tree.map(lambda x: jnp.zeros_like(x, shape=(length, *x.shape[1:])), each),
-        jax.tree.map(jnp.zeros_like, sums),
+        jax.tree.map(lambda x: jnp.zeros_like(x, shape=(length, *x.shape[1:])), no_each),
+        no_sums,
     )
     ((aux, own), (total, common)), _ = lax.scan(step, blank, jnp.arange(0, length, tile))
     return total, aux, own, common
