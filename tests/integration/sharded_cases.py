@@ -170,7 +170,7 @@ def test_shared_parameters_and_padding_add_up_under_shard_map(scalar_problem):
 
 @families()
 def test_a_family_keeps_its_rows_sharded(family):
-    if "MultivariateNormal" in family.name and jax.__version_info__ < (0, 12):
+    if family.kind is jaxobj.MultivariateNormal and jax.__version_info__ < (0, 12):
         pytest.skip("Before 0.12, JAX's own Cholesky and triangular solves refuse sharded batches.")
 
     def total(z):
