@@ -26,7 +26,7 @@ from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
 from jaxobj._special.elementary import exp
 from jaxobj._special.exact import minus_product, rounded_here
 from jaxobj._special.stirling import digamma_remainder, gamma_remainder
-from jaxobj.distributions.base import Distribution, on_support, statistic
+from jaxobj.distributions.base import Distribution, on_support, statistic, unless_invalid
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 _ROUNDING = 0.01  # Shares held in bfloat16, or printed to three places, can miss 1 by this much.
@@ -75,7 +75,7 @@ class Dirichlet(Distribution):
     def draw(self, key: Array, shape: Shape) -> Array:
         logs = draws.log_gamma(key, self._valid(), shape + self.event_shape)
         weights = exp(logs - constant(logs.max(-1, keepdims=True)))
-        return draws.positive(weights / _sum(weights))
+        return unless_invalid(draws.positive(weights / _sum(weights)), _sum(self._valid()))
 
     @property
     @statistic
