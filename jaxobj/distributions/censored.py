@@ -9,12 +9,7 @@ from jax import Array
 from jaxobj._core.arrays import as_float
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.elementary import log_add_exp
-from jaxobj.distributions.base import (
-    Distribution,
-    as_distribution,
-    independent_draws,
-    on_support,
-)
+from jaxobj.distributions.base import Distribution, as_distribution, independent_draws, on_support
 
 
 class Censored(Distribution):

@@ -18,11 +18,7 @@ from jaxobj._kernels.simplex import Probs, class_index
 from jaxobj._special.deviance import magnitude
 from jaxobj.distributions.base import Distribution
 from jaxobj.distributions.classes import Classes, class_kl, class_numbers
-from jaxobj.distributions.registry import (
-    register_cross_entropy,
-    register_entropy,
-    register_kl,
-)
+from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
 class OneHot(Classes):

@@ -7,13 +7,7 @@ from jaxobj._core.checks import NON_NEGATIVE, value_or_log
 from jaxobj._core.derivatives import divide_or_zero, refined, with_slopes
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import draws
-from jaxobj._special.deviance import (
-    Magnitude,
-    deviance,
-    given_magnitude,
-    log_ratio,
-    magnitude,
-)
+from jaxobj._special.deviance import Magnitude, deviance, given_magnitude, log_ratio, magnitude
 from jaxobj._special.elementary import expm1
 from jaxobj._special.stirling import factorial_remainder, factorial_slope
 from jaxobj.distributions.base import Distribution, on_support, statistic

@@ -128,11 +128,8 @@ def _scoring(function: Callable[..., Any], has_aux: bool) -> Callable[..., tuple
 def _whole(
     values: Array, aux: Any, weights: Array | None, count: ArrayLike | None, has_aux: bool
 ) -> Any:
-    mean, weights = (
-        weighted_mean(values, sample_weight=weights, count=count),
-        as_weights(weights, values.shape),
-    )
-    return (mean, as_aux(aux, weights)) if has_aux else mean
+    mean = weighted_mean(values, sample_weight=weights, count=count)
+    return (mean, as_aux(aux, as_weights(weights, values.shape))) if has_aux else mean
 
 
 def _require_tokens(name: str, shape: Shape, tokens: Shape) -> None:

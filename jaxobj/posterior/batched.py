@@ -15,11 +15,7 @@ from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._curvature.products import exact_products
 from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.linear_model import (
-    LinearModel,
-    Settings,
-    require_gaussian_prior,
-)
+from jaxobj.posterior.linear_model import LinearModel, Settings, require_gaussian_prior
 
 BATCH = 512  # rows: enough for matrix products to run at full speed
 
@@ -64,18 +60,28 @@ def on_linear_model(
     data: tuple[Any, ...],
     sample_weight: ArrayLike | None,
     key: Array,
-    *options: Any,
+    settings: Settings,
 ) -> tuple[PyTree, Any]:
-    """Checks a call, and runs `function(model, keys)` compiled. The options are `Settings`."""
-    params, (count, size, most, progress) = params_of(params), options
+    """Checks a call, and runs `function(model, keys)` compiled."""
+    params = params_of(params)
     require_gaussian_prior(objective, params)
-    count, most = whole_number(count, "num_samples", 1), whole_number(most, "max_iterations", 1)
-    settings = Settings(count, as_batch_size(size, BATCH), most, bool(progress))
     arguments = objective, params, as_data(data, sample_weight), as_key(key, "key")
     found = _compute(*arguments, function=function, settings=settings)
-    if progress:
+    if settings.progress:
         jax.effects_barrier()
     return params, checked(*found)
+
+
+def as_settings(
+    num_samples: int, batch_size: int | None, max_iterations: int, progress: bool
+) -> Settings:
+    """Checks the options of a call."""
+    return Settings(
+        whole_number(num_samples, "num_samples", 1),
+        as_batch_size(batch_size, BATCH),
+        whole_number(max_iterations, "max_iterations", 1),
+        bool(progress),
+    )
 
 
 def as_batch_size(given: int | None, default: int) -> int:

@@ -16,16 +16,8 @@ from jaxobj._curvature.batches import Batches
 from jaxobj._curvature.products import exact_products
 from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.batched import (
-    BATCH,
-    Fault,
-    as_batch_size,
-    checked,
-    first_fault,
-)
-from jaxobj.posterior.linear_model import (
-    model_of,
-)
+from jaxobj.posterior.batched import BATCH, Fault, as_batch_size, checked, first_fault
+from jaxobj.posterior.linear_model import model_of
 
 _ROW_ENTRIES = 2**22  # `fisher_diagonal` holds a gradient for each row of a batch.
 

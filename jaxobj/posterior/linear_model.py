@@ -28,9 +28,7 @@ _MOST_DRIFT = 0.01  # Rounding may take a solution this far from what the recurs
 _NEWTON_ACCURACY = 0.01  # Newton's next step corrects what this one leaves.
 _MOST_NEWTON_STEPS = 100
 _MOST_HALVINGS = 40
-_DIAGONAL_DRAWS = (
-    4  # They give a flat entry's scale to about a third, which is enough to solve with.
-)
+_DIAGONAL_DRAWS = 4  # They give a flat entry's scale to about a third: enough to solve with.
 
 
 def model_of(objective: Objective) -> Callable[..., Any]:
@@ -104,10 +102,8 @@ class LinearModel:
             return linearize(lambda params: model_of(objective)(params, *inputs), params)(moved)
 
         self.batches = Batches(linear, params, data, weights, settings.batch_size)
-        self.bar, self._most = (
-            Progress(settings.progress, "effective", None),
-            settings.max_iterations,
-        )
+        self.bar = Progress(settings.progress, "effective", None)
+        self._most = settings.max_iterations
         self.problem = self.batches.problem
         self.center, self.precision = self._moments(objective, params)
         self.flat = self.precision == 0

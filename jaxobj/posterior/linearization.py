@@ -15,14 +15,8 @@ from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import Value, as_pytree
 from jaxobj._curvature.products import exact_products
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.batched import (
-    Fault,
-    on_linear_model,
-)
-from jaxobj.posterior.linear_model import (
-    LinearModel,
-    linearize,
-)
+from jaxobj.posterior.batched import Fault, as_settings, on_linear_model
+from jaxobj.posterior.linear_model import LinearModel, linearize
 
 
 def linearized(
@@ -60,8 +54,8 @@ def linearized(
         >>> print("{:.2f} ± {:.1f}".format(*found.propagate(lambda w: w)))
         1.50 ± 0.7
     """
-    options = num_samples, batch_size, max_iterations, progress
-    params, found = on_linear_model(_draw, objective, params, data, sample_weight, key, *options)
+    settings = as_settings(num_samples, batch_size, max_iterations, progress)
+    params, found = on_linear_model(_draw, objective, params, data, sample_weight, key, settings)
     mean, samples, effective = found
     return LinearizedPosterior(params, merged(mean, params), merged(samples, params), effective)
 

@@ -8,13 +8,8 @@ from jax import Array, lax
 
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.batched import (
-    Fault,
-    on_linear_model,
-)
-from jaxobj.posterior.linear_model import (
-    LinearModel,
-)
+from jaxobj.posterior.batched import Fault, as_settings, on_linear_model
+from jaxobj.posterior.linear_model import LinearModel
 from jaxobj.priors.prior import Prior
 
 _MOST_ROUNDS = 40
@@ -47,8 +42,8 @@ def tune_prior(
         >>> print(f"{tune_prior(objective, 0.0, [1.0], [5.0], key=jax.random.key(0)).scale:.1f}")
         4.0
     """
-    options = num_samples, batch_size, max_iterations, progress
-    _, factor = on_linear_model(_tune, objective, params, data, sample_weight, key, *options)
+    settings = as_settings(num_samples, batch_size, max_iterations, progress)
+    _, factor = on_linear_model(_tune, objective, params, data, sample_weight, key, settings)
     assert objective.prior is not None
     return objective.prior.sharpened(factor)
 
