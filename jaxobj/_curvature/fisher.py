@@ -15,7 +15,7 @@ from jaxobj._core.arrays import promote
 from jaxobj._core.derivatives import derivative
 from jaxobj._core.trees import merged, trainable
 from jaxobj._curvature.problem import Problem
-from jaxobj.distributions.base import Distribution, map_parameters
+from jaxobj.distributions.base import Distribution, is_elementwise
 from jaxobj.distributions.empirical import Empirical
 from jaxobj.distributions.registry import KL
 from jaxobj.information import kl_divergence
@@ -42,8 +42,7 @@ def local_divergence(problem: Problem, x: Array, data: tuple[Any, ...]) -> Calla
     # Transposing reverse mode gives the Jacobian of a model that has no forward mode.
     outputs, pull, q = jax.vjp(floats, x, has_aux=True)
     push = jax.linear_transpose(pull, outputs)
-    elementwise = not any(jax.tree.leaves(map_parameters(lambda _, ndim: ndim, q)))
-    divergence = _elementwise_divergence(q) if elementwise else _divergence(q)
+    divergence = _elementwise_divergence(q) if is_elementwise(q) else _divergence(q)
     return lambda step: divergence(push((step,))[0])
 
 

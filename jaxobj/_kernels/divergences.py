@@ -12,16 +12,11 @@ from jax import Array, lax
 from jaxobj._core.branches import any_in_batch
 from jaxobj._core.derivatives import constant, refined, times
 from jaxobj._kernels.platform import for_next_pass
-from jaxobj._kernels.reductions import (
-    both_scales,
-    log_total,
-    plain_scales,
-    row_sums,
-)
+from jaxobj._kernels.reductions import both_scales, log_total, plain_scales, row_sums
 from jaxobj._kernels.rows import Rows, Slope, finish, mean_of, slope_of_mean, statistics
 from jaxobj._kernels.simplex import NEAR_TOP, ClassWeights, Scale, row_sum
 from jaxobj._special.deviance import magnitude
-from jaxobj._special.elementary import exp, expm1, log_add_exp, softplus
+from jaxobj._special.elementary import exp, expm1, larger, log_add_exp, softplus
 from jaxobj._special.series import SERIES_RADIUS, exp_tail
 
 _REACH = 3  # From this log-ratio on, a deviance barely magnifies the rounding of the weights.
@@ -82,7 +77,7 @@ def kl_divergence(p_rows: Rows, q_rows: Rows) -> Array:
     def sums(p: ClassWeights, q: ClassWeights, pair: _Pair, shift: Array) -> tuple[Array, Array]:
         """The KL, and the shift's error."""
         error, value = (x / pair.p.total for x in row_sums(*terms(p, q, pair, shift)))
-        return jnp.maximum(value - error * error / 2, 0), error
+        return larger(value - error * error / 2, 0), error
 
     def costs(p: ClassWeights, q: ClassWeights, pair: _Pair) -> Array:
         return -_log_ratio(p, q, pair.p.top, type(q)(pair.pivot).top())

@@ -15,6 +15,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxobj._core.types import Shape
+from jaxobj._kernels.lanes import in_lanes, is_awkward
 from jaxobj._kernels.tiles import over_tiles
 
 Result = TypeVar("Result")
@@ -51,6 +52,16 @@ def map_rows(function: Callable[..., Result], shape: Shape, *arguments: Any) -> 
     rows = max(1, _TILE_ENTRIES // shape[-1])
     return lax.platform_dependent(
         *arguments, cpu=lambda *x: over_tiles(function, shape[:-1], rows, *x), default=function
+    )
+
+
+def map_entries(function: Callable[..., Result], *arguments: Any) -> Result:
+    """Applies a long elementwise formula to trees of arrays, in a layout that a CPU vectorises."""
+    shape = jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(arguments)))
+    if not (is_static(shape) and is_awkward(shape)) or is_sharded(arguments):
+        return function(*arguments)
+    return lax.platform_dependent(
+        *arguments, cpu=functools.partial(in_lanes, function, shape), default=function
     )
 
 

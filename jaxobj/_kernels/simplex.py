@@ -36,15 +36,13 @@ class ClassWeights(Value, abc.ABC):
 
     impossible: ClassVar[float]
     """The entry of a class of probability 0."""
-    _even: ClassVar[float]
 
     def __init__(self, values: Array) -> None:
         self.values = values
 
+    @abc.abstractmethod
     def top(self) -> Array:
         """Each row's largest entry; a harmless number if no class is possible."""
-        top = self.values.max(-1, keepdims=True)
-        return jnp.where(top == self.impossible, self._even, top)
 
     @abc.abstractmethod
     def weights(self, top: Array) -> Array:
@@ -93,7 +91,11 @@ NEAR_TOP = 0.625  # Above this a weight's logarithm is within the radius of the 
 class Logits(ClassWeights):
     """Log-probabilities up to a constant in each row."""
 
-    impossible, _even = -jnp.inf, 0
+    impossible = -jnp.inf
+
+    def top(self) -> Array:
+        top = self.values.max(-1, keepdims=True)
+        return jnp.where(top == -jnp.inf, 0, top)
 
     def weights(self, top: Array) -> Array:
         return exp(self.values - top)
@@ -119,12 +121,12 @@ class Logits(ClassWeights):
 class Probs(ClassWeights):
     """Probabilities up to a factor in each row."""
 
-    impossible, _even = 0, 1
+    impossible = 0
 
     def top(self) -> Array:
         """It is NaN, as everything then is, for a row with a negative or infinite entry."""
-        top = super().top()
-        return jnp.where((self.values.min(-1, keepdims=True) >= 0) & (top < jnp.inf), top, jnp.nan)
+        top = jnp.where(self.values >= 0, self.values, jnp.inf).max(-1, keepdims=True)
+        return jnp.where(top == jnp.inf, jnp.nan, jnp.where(top == 0, 1, top))
 
     def weights(self, top: Array) -> Array:
         return divide(self.values, top)

@@ -100,7 +100,8 @@ def first_top(rows: Rows) -> Array:
     def reduce(rows: Rows) -> Array:
         q = rows()
         index = class_index(q.values)  # On a CPU, argmax is several times slower than two passes.
-        first = jnp.where(q.values == q.top(), index, index.shape[-1]).min(-1, keepdims=True)
+        places = jnp.where(q.values == q.top(), index, index.shape[-1])
+        first = jnp.where(jnp.isnan(q.values), -1, places).min(-1, keepdims=True)
         return jnp.where(first == index.shape[-1], -1, first)
 
     return statistics(reduce, rows)[..., 0]

@@ -10,7 +10,7 @@ from jax import Array
 
 from jaxobj._core.derivatives import constant
 from jaxobj._core.types import Shape
-from jaxobj._special.elementary import exp
+from jaxobj._special.elementary import exp, larger
 
 _LARGE = {"float32": 1e4, "float64": 1e8}
 
@@ -50,7 +50,7 @@ def binomial(key: Array, trials: Array, chance: Array, shape: Shape) -> Array:
 
 def positive(x: Array) -> Array:
     """Lifts a draw that has underflowed to the least positive number, inside its support."""
-    return jnp.maximum(x, jnp.finfo(x.dtype).tiny)
+    return larger(x, float(jnp.finfo(x.dtype).tiny))
 
 
 def _gamma(key: Array, a: Array, shape: Shape) -> tuple[Array, Array]:

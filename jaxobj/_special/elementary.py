@@ -1,7 +1,8 @@
-"""The exponentials, at the highest accuracy that the device offers.
+"""Elementary functions that some devices get wrong by default.
 
 By default a TPU's float32 `exp` may be 116 units of rounding off, and its `expm1` 1,772. Every
-exponential in jaxobj comes from here.
+exponential in jaxobj comes from here. And beside a large sum, the CPU kernels of JAX 0.10 drop a
+NaN from `jnp.maximum` and `jnp.minimum`, which would give an invalid parameter a plausible result.
 """
 
 import jax.numpy as jnp
@@ -26,5 +27,15 @@ def softplus(x: Array) -> Array:
 
 def log_add_exp(a: Array, b: Array) -> Array:
     """log(eᵃ + eᵇ)."""
-    larger, smaller = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
-    return larger + softplus(jnp.where(jnp.isinf(larger), -jnp.inf, smaller - larger))
+    high, low = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
+    return high + softplus(jnp.where(jnp.isinf(high), -jnp.inf, low - high))
+
+
+def larger(x: Array, bound: Array | float) -> Array:
+    """max(x, bound), which is NaN if `x` is."""
+    return jnp.where(x < bound, bound, x)
+
+
+def smaller(x: Array, bound: Array | float) -> Array:
+    """min(x, bound), which is NaN if `x` is."""
+    return jnp.where(x > bound, bound, x)

@@ -16,6 +16,7 @@ from jaxobj._core.checks import as_key, common_shape, require_one_index, whole_n
 from jaxobj._core.derivatives import constant
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._core.value import Value
+from jaxobj._kernels.platform import map_entries
 
 _Family = TypeVar("_Family", bound="Distribution")
 
@@ -41,6 +42,7 @@ class Distribution(Value, abc.ABC):
     discrete: bool | None = None
     """Whether `log_prob` is the logarithm of a mass, not of a density; `None` if not declared."""
 
+    _short_formulas: tuple[str, ...] = ()  # These cost less than a change of layout would.
     _built_ranks: tuple[tuple[str, int], ...] = ()
 
     __slots__ = ("_pandas",)  # A slot is no part of the pytree.
@@ -148,6 +150,12 @@ class Distribution(Value, abc.ABC):
         self.check_observation(x.shape)
         return _evaluate(self, x, formula)
 
+    def _apply(self, formula: str, x: Array) -> Array:
+        """Runs the method of this name, on inputs that are `aligned` already."""
+        if formula in self._short_formulas or not is_elementwise(self):
+            return getattr(self, formula)(x)
+        return map_entries(lambda q, x: getattr(q, formula)(x), self, x)
+
     def _labelled(self) -> dict[str, Any]:
         """The pandas objects that gave the batch its rows, until a transformation rebuilds it."""
         return getattr(self, "_pandas", {})
@@ -207,6 +215,11 @@ def map_parameters(function: Callable[[Array, int], Any], q: Distribution, extra
         return jax.tree.map(lambda leaf: function(leaf, ndim), x)
 
     return q._replace({name: each(name, x) for name, x in q._parameters().items()})
+
+
+def is_elementwise(q: Distribution) -> bool:
+    """Whether neither the observations nor any parameter has an event axis."""
+    return not q.event_shape and not any(jax.tree.leaves(map_parameters(lambda _, n: n, q)))
 
 
 def as_distribution(q: Any, name: str) -> Distribution:
@@ -320,4 +333,4 @@ def _evaluate(q: Distribution, x: Array, formula: str) -> Array:
     dtype, events = working_dtype((q, x)), len(q.event_shape)
     rank = max(len(q.batch_shape), x.ndim - events)
     x = x if jnp.issubdtype(x.dtype, jnp.integer) else x.astype(dtype)
-    return getattr(q.aligned(dtype, rank), formula)(with_rank(x, rank + events))
+    return q.aligned(dtype, rank)._apply(formula, with_rank(x, rank + events))

@@ -9,6 +9,7 @@ from jaxobj._core.derivatives import constant, divide, divide_or_zero, refined, 
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import draws
 from jaxobj._special.coin import coin
+from jaxobj._special.elementary import smaller
 from jaxobj._special.exact import difference, minus_product
 from jaxobj._special.stirling import gamma_remainder
 from jaxobj.distributions.base import Distribution, on_support, statistic, unless_invalid
@@ -61,8 +62,8 @@ class Beta(Distribution):
     def draw(self, key: Array, shape: Shape) -> Array:
         (first, second), (a, b) = jax.random.split(key), self._valid()
         logits = draws.log_gamma(first, a, shape) - draws.log_gamma(second, b, shape)
-        below_one = 1 - jnp.finfo(a.dtype).epsneg
-        return jnp.minimum(draws.positive(coin(logits, None).success.value), below_one)
+        below_one = 1 - float(jnp.finfo(a.dtype).epsneg)
+        return smaller(draws.positive(coin(logits, None).success.value), below_one)
 
     @property
     @statistic

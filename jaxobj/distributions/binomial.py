@@ -10,6 +10,7 @@ from jaxobj._core.derivatives import constant, refined, times, with_slopes
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import coin, draws
 from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
+from jaxobj._special.elementary import smaller
 from jaxobj._special.exact import Pair, as_pair
 from jaxobj._special.stirling import binomial_remainder, factorial_slope
 from jaxobj.distributions.base import Distribution, on_support, statistic
@@ -102,7 +103,7 @@ class Binomial(Trials):
     def mode(self) -> Array:
         """The likeliest count; the larger at a tie."""
         n = self._whole_trials()
-        return jnp.minimum(jnp.floor((n + 1) * self._coin.success.value), n)
+        return smaller(jnp.floor((n + 1) * self._coin.success.value), n)
 
     def _whole_trials(self) -> Array:
         n = NON_NEGATIVE.or_nan(self._trials().high)

@@ -14,6 +14,7 @@ from jaxobj._core.arrays import as_float
 from jaxobj._core.checks import POSITIVE
 from jaxobj._core.derivatives import constant, divide, divide_or_zero, refined, times, with_slopes
 from jaxobj._core.types import ArrayLike, Shape
+from jaxobj._kernels.platform import map_entries
 from jaxobj._special import draws
 from jaxobj._special.convexity import (
     curvature,
@@ -24,9 +25,9 @@ from jaxobj._special.convexity import (
 )
 from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
 from jaxobj._special.elementary import exp
-from jaxobj._special.exact import minus_product, rounded_here
+from jaxobj._special.exact import minus_product, rounded_here, stored
 from jaxobj._special.stirling import digamma_remainder, gamma_remainder
-from jaxobj.distributions.base import Distribution, on_support, statistic, unless_invalid
+from jaxobj.distributions.base import Distribution, on_support, statistic
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 _ROUNDING = 0.01  # Shares held in bfloat16, or printed to three places, can miss 1 by this much.
@@ -65,9 +66,9 @@ class Dirichlet(Distribution):
         inside = (given >= 0).all(-1) & (jnp.abs(given.sum(-1) - 1) <= _ROUNDING)
         x = jnp.where(inside[..., None], given, 1 / a.shape[-1])
         shares, total = x / constant(_sum(x)), _sum(a)
-        values, slopes = share_terms(a, total, shares, _residuals(a, x))
-        value = add_terms(values.sum(-1) + gamma_remainder(total)[..., 0], total[..., 0])
-        finite = ~jnp.isinf(value)[..., None]
+        values, slopes = map_entries(share_terms, a, total, shares, _residuals(a, x))
+        value = add_terms(stored(values).sum(-1) + gamma_remainder(total)[..., 0], total[..., 0])
+        finite = ~((x == 0) & (a != 1)).any(-1, keepdims=True) | jnp.isnan(total)
         terms = (a, slopes), (x, divide_or_zero(a - 1, x))
         log_prob = with_slopes(value, *terms, where=finite)
         return on_support(log_prob, inside, jnp.isnan(given).any(-1))
@@ -75,7 +76,7 @@ class Dirichlet(Distribution):
     def draw(self, key: Array, shape: Shape) -> Array:
         logs = draws.log_gamma(key, self._valid(), shape + self.event_shape)
         weights = exp(logs - constant(logs.max(-1, keepdims=True)))
-        return unless_invalid(draws.positive(weights / _sum(weights)), _sum(self._valid()))
+        return draws.positive(weights / _sum(weights))
 
     @property
     @statistic

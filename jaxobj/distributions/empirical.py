@@ -15,7 +15,7 @@ from jaxobj._core.derivatives import constant, divide_or_zero, refined, times
 from jaxobj._core.reduction import as_weights, per_count, total_weight, weighted_sum
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.deviance import deviance, magnitude
-from jaxobj._special.elementary import exp
+from jaxobj._special.elementary import exp, larger
 from jaxobj._special.exact import as_pair
 from jaxobj.distributions.base import Distribution, on_support, statistic
 from jaxobj.distributions.bernoulli import Bernoulli
@@ -208,7 +208,7 @@ def _unseen_mass(p: Empirical, q: Distribution, seen: Array) -> Array:
     p, q = constant((p, q))
     if isinstance(q, Empirical):
         return q._average((p.log_prob(q.samples) == -jnp.inf).astype(seen.dtype))
-    rest = jnp.maximum(1 - seen, 0)
+    rest = larger(1 - seen, 0)
     if p.event_shape:
         return rest
     # Samples that leave little unseen are nearly consecutive, so they lie well inside this window.

@@ -16,6 +16,7 @@ from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import draws
 from jaxobj._special.convexity import shape_divergence
 from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
+from jaxobj._special.elementary import larger
 from jaxobj._special.exact import cross_difference, minus_product, rounded_here
 from jaxobj._special.stirling import (
     HALF_LOG_2PI,
@@ -23,12 +24,7 @@ from jaxobj._special.stirling import (
     factorial_remainder,
     stirling_error,
 )
-from jaxobj.distributions.base import (
-    Distribution,
-    direct_unless_close,
-    on_support,
-    statistic,
-)
+from jaxobj.distributions.base import Distribution, direct_unless_close, on_support, statistic
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
@@ -95,7 +91,7 @@ class Gamma(Distribution):
     def mode(self) -> Array:
         """The point of highest density."""
         a, rate = self._valid()
-        return divide(jnp.maximum(a - 1, 0), rate)
+        return divide(larger(a - 1, 0), rate)
 
     def _scaled_mean(self, q: "Gamma") -> tuple[Array, Array, Array]:
         """The mean times q's rate; how far that exceeds q's concentration; their log-ratio."""

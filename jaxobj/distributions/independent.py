@@ -63,7 +63,7 @@ class Independent(Distribution):
         return getattr(self.q, "kink", None)
 
     def log_density(self, x: Array) -> Array:
-        return flat_unless_finite(self._total(self.q.log_density(x)))
+        return flat_unless_finite(self._total(self.q._apply("log_density", x)))
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return independent_draws(self.q, key, shape + self.event_shape[: self.ndims])

@@ -32,6 +32,8 @@ class Laplace(LocationScale, Tails):
         -1.8863
     """
 
+    _short_formulas = ("log_density",)
+
     @property
     def kink(self) -> tuple[Array, Array]:
         """The rate and the centre of the L1 term that −`log_prob` is, for exact zeros in a fit."""
@@ -43,12 +45,6 @@ class Laplace(LocationScale, Tails):
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return self.loc + self._scale.value * jax.random.laplace(key, shape, self.loc.dtype)
-
-    @property
-    @statistic
-    def mean(self) -> Array:
-        """The mean."""
-        return self.mode
 
     @property
     @statistic

@@ -72,6 +72,11 @@ class LocationScale(Scaled):
         self.loc = as_loc(loc, lambda: self.scale.min(initial=jnp.inf))
 
     @property
+    def mean(self) -> Array:
+        """The mean."""
+        return self.mode
+
+    @property
     @statistic
     def mode(self) -> Array:
         """The point of highest density."""

@@ -13,12 +13,7 @@ from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.deviance import magnitude
 from jaxobj._special.elementary import exp, expm1
 from jaxobj._special.series import exp_minus_one
-from jaxobj.distributions.base import (
-    Distribution,
-    as_distribution,
-    independent_draws,
-    statistic,
-)
+from jaxobj.distributions.base import Distribution, as_distribution, independent_draws, statistic
 from jaxobj.distributions.location_scale import Tails
 
 LARGEST_EXPONENT = 80
@@ -91,7 +86,7 @@ class Mixture(Tails):
         return divide(weights, weights.sum(-1, keepdims=True))
 
     def log_density(self, x: Array) -> Array:
-        each = self.components.log_density(jnp.expand_dims(x, -1 - len(self.event_shape)))
+        each = self.components._apply("log_density", jnp.expand_dims(x, -1 - len(self.event_shape)))
         return self._mix(each, masses=self.discrete is not False)
 
     def draw(self, key: Array, shape: Shape) -> Array:
@@ -143,7 +138,9 @@ class Mixture(Tails):
         """log Σ weights·exp(each). `masses` are probabilities, whose sum may be close to 1."""
         weights, logits = self.probs, self._given("logits")
         present = weights != 0 if logits is None else logits != -jnp.inf
-        shift = constant(jnp.where(present, each, -jnp.inf)).max(-1, keepdims=True)
+        counted = constant(jnp.where(present, each, -jnp.inf))
+        invalid = jnp.isnan(counted).any(-1, keepdims=True)  # A long `max` may drop a NaN.
+        shift = jnp.where(invalid, jnp.nan, counted.max(-1, keepdims=True))
         finite = jnp.isfinite(shift)
         offsets = jnp.where(finite, jnp.where(jnp.isnan(each), -jnp.inf, each - shift), 0)
         if logits is None:

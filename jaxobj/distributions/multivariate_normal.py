@@ -10,7 +10,7 @@ from jaxobj._core.arrays import as_float, is_float
 from jaxobj._core.checks import exactly_one
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.deviance import Magnitude, magnitude
-from jaxobj._special.exact import as_pair, rounded_here
+from jaxobj._special.exact import as_pair, rounded_here, stored
 from jaxobj._special.stirling import HALF_LOG_2PI
 from jaxobj.distributions.base import (
     Distribution,
@@ -113,7 +113,7 @@ class MultivariateNormal(Distribution):
         z_at_least = offset / jnp.abs(factor).sum(-1)
         inside = (jnp.isfinite(x) & ~jnp.isinf(0.5 * z_at_least * z_at_least)).all(-1)
         z = _whiten(factor, jnp.where(inside[..., None], offset, 0)[..., None])[..., 0]
-        log_prob = -(0.5 * z * z).sum(-1) - (_diagonal(factor).log + HALF_LOG_2PI).sum(-1)
+        log_prob = -stored(0.5 * z * z).sum(-1) - (_diagonal(factor).log + HALF_LOG_2PI).sum(-1)
         return on_support(log_prob, inside, jnp.isnan(x).any(-1))
 
     def _against(self, q: "MultivariateNormal") -> tuple[Array, Array, Array]:

@@ -16,7 +16,7 @@ from jaxobj._special.deviance import (
     log_ratio,
     magnitude,
 )
-from jaxobj._special.elementary import exp
+from jaxobj._special.elementary import exp, larger
 from jaxobj._special.stirling import binomial_remainder, factorial_slope, stirling_error
 from jaxobj.distributions.base import Distribution, on_support, statistic, unless_invalid
 from jaxobj.distributions.counts import as_counts, count_residual
@@ -70,7 +70,7 @@ class NegativeBinomial(Distribution):
     def mode(self) -> Array:
         """The likeliest count; the larger at a tie."""
         r = self.concentration
-        return jnp.floor(self.mean * jnp.maximum(r - 1, 0) / r)
+        return jnp.floor(self.mean * larger(r - 1, 0) / r)
 
     @property
     def _mean(self) -> Magnitude:

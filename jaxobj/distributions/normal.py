@@ -26,17 +26,13 @@ class Normal(LocationScale, Tails):
         -1.7371
     """
 
+    _short_formulas = ("log_density",)
+
     def log_density(self, x: Array) -> Array:
         return self._standardized(x, lambda z: -0.5 * z * z - HALF_LOG_2PI)
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return self.loc + self._scale.value * jax.random.normal(key, shape, self.loc.dtype)
-
-    @property
-    @statistic
-    def mean(self) -> Array:
-        """The mean."""
-        return self.mode
 
     @property
     @statistic

@@ -8,7 +8,8 @@ import jax
 from jax import Array
 
 from jaxobj._core.arrays import working_dtype
-from jaxobj.distributions.base import Distribution
+from jaxobj._kernels.platform import map_entries
+from jaxobj.distributions.base import Distribution, is_elementwise
 
 Rule = Callable[..., Array | None]
 _Rule = TypeVar("_Rule", bound=Rule)
@@ -81,4 +82,7 @@ def _apply(
     rule: Rule, edits: int, operands: tuple[Distribution, ...], settings: dict[str, Array]
 ) -> Array | None:
     dtype, rank = working_dtype(operands), max(len(x.batch_shape) for x in operands)
-    return rule(*(x.aligned(dtype, rank) for x in operands), **settings)
+    operands = tuple(x.aligned(dtype, rank) for x in operands)
+    if all(map(is_elementwise, operands)):
+        return map_entries(lambda x, settings: rule(*x, **settings), operands, settings)
+    return rule(*operands, **settings)
