@@ -13,7 +13,7 @@ import optax
 from jax.scipy import stats
 
 import jaxobj
-from benchmarks.timing import check_equal, heading, ms, race, row
+from benchmarks.timing import beside_fastest, heading, ms, row
 
 SIZE = 2**20
 UNCHECKED: dict[str, Any] = {"validate_args": False}
@@ -186,26 +186,20 @@ def _shares(z: jax.Array) -> tuple[jax.Array, jax.Array]:
 
 
 def main(names: list[str]) -> None:
-    columns = [
-        f"{part} {x}"
-        for part in ("value and gradient:", "gradient alone:")
-        for x in ("ms", "speed")
-    ]
-    heading("Families", "family", *columns)
+    columns = "value and gradient: ms", "speed", "gradient alone: speed"
+    heading("Families", "family", *columns, *(f"odd rows, {x}" for x in columns))
     rng = np.random.default_rng(0)
     for family in names:
         draw, log_probs = FAMILIES[family]
         y = jnp.asarray(draw(rng), jnp.float32)
         z, cells = jnp.asarray(rng.normal(size=y.shape), jnp.float32), []
-        for transform in (jax.value_and_grad, jax.grad):
-            losses = {
-                name: transform(lambda z, y, f=f: -f(z, y).mean()) for name, f in log_probs.items()
-            }
-            found = race(losses, z, y, budget=0.7)
-            ours = found.pop("jaxobj")
-            peer = min(found, key=lambda name, found=found: found[name].seconds)
-            check_equal(ours.output, found[peer].output)
-            cells += [ms(ours.seconds), f"{found[peer].seconds / ours.seconds:.2f} ({peer})"]
+        for rows in (len(y), len(y) - 1):
+            seconds, speed = beside_fastest(log_probs, jax.value_and_grad, z[:rows], y[:rows])
+            cells += [
+                ms(seconds),
+                speed,
+                beside_fastest(log_probs, jax.grad, z[:rows], y[:rows])[1],
+            ]
         row(family, *cells)
 
 

@@ -58,6 +58,18 @@ def race(
     }
 
 
+def beside_fastest(
+    functions: Mapping[str, Callable[..., Any]], transform: Callable[..., Any], *arguments: Any
+) -> tuple[float, str]:
+    """The seconds of jaxobj's transformed mean, and its speed beside the fastest of the others."""
+    means = {name: transform(lambda *x, f=f: f(*x).mean()) for name, f in functions.items()}
+    found = race(means, *arguments, budget=0.7)
+    ours = found.pop("jaxobj")
+    peer = min(found, key=lambda name: found[name].seconds)
+    check_equal(ours.output, found[peer].output)
+    return ours.seconds, f"{found[peer].seconds / ours.seconds:.2f} ({peer})"
+
+
 def check_equal(got: Any, want: Any, tolerance: float = 1e-4) -> None:
     """Raises unless each array agrees, relative to its largest entry."""
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):

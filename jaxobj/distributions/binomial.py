@@ -9,7 +9,7 @@ from jaxobj._core.checks import NON_NEGATIVE
 from jaxobj._core.derivatives import constant, refined, times, with_slopes
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import coin, draws
-from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
+from jaxobj._special.deviance import Magnitude, deviance, given_magnitude, log_ratio, magnitude
 from jaxobj._special.elementary import smaller
 from jaxobj._special.exact import Pair, as_pair
 from jaxobj._special.stirling import binomial_remainder, factorial_slope
@@ -131,8 +131,7 @@ def _kl_divergence(p: Binomial, q: Binomial) -> Array:
 def _entropy(p: Binomial) -> Array:
     n, (chance, flip) = constant(p._whole_trials()), p._coin.rarer()
     if p._coin.is_logit:
-        rarer = Binomial(n, logits=jnp.where(flip, -p.logits, p.logits))
+        odds = given_magnitude(None, jnp.where(flip, -p.logits, p.logits))
     else:
-        rarer = Binomial(n, probs=chance)
-    log_mass = rarer.aligned(rank=n.ndim + 1).log_density
-    return count_entropy(log_mass, n * chance, n * chance * (1 - chance), chance)
+        odds = magnitude(chance / (1 - chance))
+    return count_entropy(odds, n)

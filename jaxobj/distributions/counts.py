@@ -1,13 +1,11 @@
 """The pieces that the count families share."""
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from jaxobj._core.derivatives import constant, reciprocal, refined
-from jaxobj._special.deviance import Magnitude
+from jaxobj._core.derivatives import constant, refined, with_slopes
+from jaxobj._special.deviance import Magnitude, magnitude
 from jaxobj._special.elementary import exp
 from jaxobj._special.exact import Pair, as_pair, exp_pair
 from jaxobj._special.stirling import HALF_LOG_2PI
@@ -32,28 +30,47 @@ def count_residual(count: Pair, mean: Magnitude) -> Array:
     return refined(plain, (count.high - high) + (count.low - low))
 
 
-def count_entropy(
-    log_mass: Callable[[Array], Array], mean: Array, variance: Array, chance: Array | float
-) -> Array:
-    """The entropy of a binomial with this chance of at most ½, or with 0 of a Poisson.
+def count_entropy(odds: Magnitude, trials: Array | None = None) -> Array:
+    """The entropy of a binomial with odds of at most 1, or with no `trials` of a Poisson.
 
-    `log_mass` scores counts that have one more axis, in front.
+    A Poisson's rate stands for the odds.
     """
-    # Past `wide` the series is exact to rounding. Below it, −p·log p is so smooth that every
-    # stride-th count gives the whole sum, while a stride is at most 1/`fineness` of the spread.
-    wide, fineness, nodes, below = (
-        (1e4, 3, 120, 56) if mean.dtype == jnp.float64 else (1e2, 2, 56, 26)
-    )
-    narrow = ~(variance > wide)
-    stride = jnp.maximum(jnp.floor(jnp.sqrt(jnp.where(narrow, variance, 0)) / fineness), 1)
-    first = jnp.maximum(jnp.floor(jnp.where(narrow, mean, 0)) - below * stride, 0)
-    steps = jnp.arange(nodes, dtype=mean.dtype).reshape(-1, *(1,) * mean.ndim)
-    logs = log_mass(constant(first[None] + stride[None] * steps))
-    logs = jnp.where(logs == -jnp.inf, 0, logs)
-    summed = constant(stride) * (exp(logs) * -logs).sum(0)
+    chance, variance = 0.0, odds
+    if trials is not None:
+        chance = odds.value / (1 + odds.value)
+        variance = magnitude(trials * chance * (1 - chance))
+    # Past `wide` the series is exact to rounding. Up to there, so many steps cover the tails.
+    wide, steps = (1e4, 900) if odds.value.dtype == jnp.float64 else (40, 46)
+    narrow = ~(variance.value > wide)
+    small = exp(jnp.where(narrow, odds.log, -jnp.inf)) if odds.given_as_log else odds.value
+    summed = _walk_from_mode(jnp.where(narrow, small, 0), odds.log, trials, steps)
 
-    spread = jnp.where(narrow, 1, variance)
-    inverse, fourth_powers = reciprocal(spread), chance**4 + (1 - chance) ** 4
+    log_variance = jnp.where(narrow, 0, variance.log)  # The variance itself may overflow.
+    inverse, fourth_powers = exp(-log_variance), chance**4 + (1 - chance) ** 4
     series = inverse * ((1 - 2 * chance) ** 2 / 12 + inverse * fourth_powers / 24)
-    entropy = jnp.where(narrow, summed, 0.5 * jnp.log(spread) + (0.5 + HALF_LOG_2PI) - series)
-    return jnp.where(variance == 0, 0, entropy)
+    return jnp.where(narrow, summed, 0.5 * log_variance + (0.5 + HALF_LOG_2PI) - series)
+
+
+def _walk_from_mode(odds: Array, log_odds: Array, trials: Array | None, steps: int) -> Array:
+    """The entropy, from each count's mass over the mode's. No term of it is negative."""
+    mode = jnp.floor(constant(odds if trials is None else (trials + 1) * (odds / (1 + odds))))
+
+    def growth(count: Array) -> Array:
+        """count times its mass, over the mass of the count below."""
+        return odds if trials is None else odds * (trials - (count - 1))
+
+    def step(state: tuple, distance: Array) -> tuple[tuple, None]:
+        above, below, sums = state
+        above *= growth(mode + distance) / (mode + distance)
+        left = mode + 1 - distance
+        below *= jnp.where(left > 0, left, 0) / jnp.where(left > 0, growth(left), 1)
+        up, down = (-w * jnp.log(jnp.where(w > 0, w, 1)) for w in (above, below))
+        terms = above + below, up + down, distance * (above - below), distance * (up - down)
+        return (above, below, tuple(map(jnp.add, sums, terms))), None
+
+    one = jnp.ones_like(growth(mode))
+    start, distances = (one, one, (0 * one,) * 4), jnp.arange(1, steps + 1, dtype=odds.dtype)
+    sums = lax.scan(step, start, distances)[0][2]
+    surprise, offset, joint = (x / (1 + sums[0]) for x in sums[1:])
+    # The slope in the natural parameter is the covariance of the count and its surprise.
+    return with_slopes(jnp.log1p(sums[0]) + surprise, (log_odds, joint - offset * surprise))

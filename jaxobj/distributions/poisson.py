@@ -84,8 +84,7 @@ class Poisson(Distribution):
 
 @register_entropy(Poisson)
 def _entropy(p: Poisson) -> Array:
-    rate = p._rate.value
-    return count_entropy(p.aligned(rank=rate.ndim + 1).log_density, rate, rate, 0.0)
+    return count_entropy(p._rate)
 
 
 @register_kl(Poisson, Poisson)

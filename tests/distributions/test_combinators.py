@@ -127,6 +127,11 @@ def test_certain_counts_have_no_entropy():
     assert np.isnan(jaxobj.entropy(jaxobj.Binomial(2.5, probs=0.5)))
 
 
+def test_a_rate_that_overflows_has_the_entropy_of_its_gaussian():
+    found = jax.value_and_grad(lambda z: jaxobj.entropy(Poisson(log_rate=z)))(100.0)
+    np.testing.assert_allclose(found, [stats.norm(scale=np.exp(50)).entropy(), 0.5], rtol=1e-6)
+
+
 @pytest.mark.parametrize(
     ("mistake", "error", "message"),
     [
