@@ -15,9 +15,10 @@ COUNT = 40
 
 
 def marked(case):
-    """A case that mirrors another, or is built from others, is left to the slow tests."""
-    derived = case in MORE_CASES and re.search("cross-entropy|log_survival|log_scale", case.name)
-    return pytest.param(case, id=case.name, marks=pytest.mark.slow if derived else ())
+    """Of the cases that are built from others, most are left to the slow tests."""
+    derived = re.search("cross-entropy|KL|JS|log_survival|log_scale|probs", case.name)
+    slow = case in MORE_CASES and derived
+    return pytest.param(case, id=case.name, marks=pytest.mark.slow if slow else ())
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])

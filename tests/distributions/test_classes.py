@@ -13,6 +13,7 @@ import jaxobj
 from jaxobj import Categorical, LinearCategorical, TopK, cross_entropy, entropy, kl_divergence
 
 
+@pytest.mark.slow
 def test_second_derivatives_of_the_js_and_a_sparse_kl(x64):
     def ours(x):
         p, q = Categorical(logits=x[:4]), Categorical(logits=x[4:8])

@@ -218,6 +218,7 @@ def test_a_row_is_right_to_second_order_when_tied_confident_or_masked(form):
 @pytest.mark.parametrize(
     ("measure", "exact"), [(cross_entropy, oracles.cross_entropy), (kl_divergence, oracles.kl)]
 )
+@pytest.mark.slow
 def test_pairs_of_rows_are_right_to_second_order_in_q(measure, exact, forms):
     def function(*x):
         rows = zip(forms, (x[:3], x[3:]), strict=True)

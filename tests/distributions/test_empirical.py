@@ -114,6 +114,7 @@ DISCRETE = {
 
 
 @pytest.mark.parametrize(("family", "masses"), DISCRETE.values(), ids=DISCRETE)
+@pytest.mark.slow
 def test_the_kl_to_a_discrete_family_has_the_cross_entropys_gradient(family, masses):
     def both(t):
         return jnp.stack([kl_divergence(PADDED, family(t)), cross_entropy(PADDED, family(t))])

@@ -201,6 +201,7 @@ def traced(family, *inputs):
 
 
 @families()
+@pytest.mark.slow
 def test_half_precision_gives_float32_values_and_gradients_of_its_own_dtype(family):
     p, q, x = arguments(family, jnp.float16)
     assert all(got.dtype == np.float32 for got in traced(family, p, q, x))

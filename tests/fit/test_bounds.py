@@ -37,6 +37,7 @@ def test_a_box_is_met_exactly_from_outside_it(optimizer):
     assert_same(found, box(-0.3, 0.7), -0.3, 0.7)
 
 
+@pytest.mark.slow
 def test_bounds_can_be_mapped_over_and_differentiated():
     def solve(lower):
         found = fit.minimize(MLE, np.zeros(12), X, Y, bounds=(lower, 3.0))

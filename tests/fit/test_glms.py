@@ -74,6 +74,7 @@ def test_weighted_glm_matches_statsmodels(name):
 
 
 @pytest.mark.parametrize("redundant", [False, True], ids=["reference class", "every class free"])
+@pytest.mark.slow
 def test_multinomial_matches_statsmodels(redundant):
     def model(w, x):
         return jaxobj.Categorical(logits=x @ (w if redundant else jnp.pad(w, ((0, 0), (1, 0)))))

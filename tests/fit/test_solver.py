@@ -72,6 +72,7 @@ def test_a_laplace_prior_holds_weights_exactly_at_its_centre():
     assert_same_sparse(found._replace(params=found.params - loc), elastic_net(x, y - x @ loc, 30.0))
 
 
+@pytest.mark.slow
 def test_a_path_is_one_vmap_with_a_verdict_for_each():
     x, y = regression(100, 12)
 
@@ -104,6 +105,7 @@ def test_the_gradient_through_a_ridge_fit_is_the_closed_forms(features):
     np.testing.assert_allclose(in_y, x @ adjoint, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_gradient_through_a_lasso_is_that_of_its_active_set():
     x, y = regression(100, 12)
 

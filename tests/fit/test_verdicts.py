@@ -152,12 +152,14 @@ OPTIMIZERS = {"L-BFGS": optax.lbfgs(), "SGD": optax.sgd(0.02), "backtracking": B
 
 
 @pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.slow
 def test_an_optax_optimiser_converges_as_tightly(name, tolerance):
     found = fit.minimize(LOGISTIC, np.zeros(3), X, NOISY, optimizer=OPTIMIZERS[name])
     assert found.converged
     np.testing.assert_allclose(found.params, logistic_root(X, NOISY), rtol=tolerance)
 
 
+@pytest.mark.slow
 def test_an_optax_optimiser_gets_the_same_verdicts():
     failure(LOGISTIC, np.zeros(3), X, SEPARABLE, optimizer=OPTIMIZERS["L-BFGS"])
     assert (

@@ -76,6 +76,7 @@ def test_the_gradient_includes_how_the_curvature_moves_with_the_fit():
     np.testing.assert_allclose([found.hyper, found.log_evidence], [want.x, -want.fun], rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_a_scale_that_starts_far_too_small_to_matter_is_found():
     found = posterior.maximize_evidence(separate_means, -25.0, 0.0, [5.0])
     assert found.converged
