@@ -168,8 +168,8 @@ class TestAboveAThousandParameters:
             np.testing.assert_allclose(
                 found.params["slope"], (within * y).sum() / (within**2).sum()
             )
-        else:  # In float32 the valley is level to within rounding, which decides between these.
-            assert found.status in (Status.ILL_CONDITIONED, Status.FLAT)
+        else:
+            assert found.status == Status.ILL_CONDITIONED
 
 
 def test_the_gradient_through_an_ill_conditioned_fit_is_right_or_nan():

@@ -20,6 +20,7 @@ class Profile(NamedTuple):
     flat: Array  # as along a duplicated column
     quadratic: Array  # as along a nearly duplicated one, which has a minimum somewhere
     lopsided: Array  # It rises on one side only.
+    bowl: Array  # It is quadratic further out too, as the wall at the edge of a plateau is not.
 
 
 class _Rung(NamedTuple):
@@ -28,6 +29,7 @@ class _Rung(NamedTuple):
     length: Array
     rise: Array
     growth: Array  # from here to the rung before
+    outer_growth: Array  # from that rung to the one before it
     lopsided: Array
     seen: Array
     number: Array
@@ -134,19 +136,19 @@ class Surroundings:
             rises, visible = lax.map(problem.smooth, ends) - value, fixed + blur * length
             seen = ~(jnp.abs(rises.mean()) < visible)
             lopsided = jnp.where(jnp.isnan(rises), jnp.inf, rises).min() < visible / limits.CLEAR
-            new = _Rung(
-                length, rises.mean(), old.rise / rises.mean(), lopsided, seen, old.number + 1
-            )
+            growths = old.rise / rises.mean(), old.growth
+            new = _Rung(length, rises.mean(), *growths, lopsided, seen, old.number + 1)
             return optax.tree.where(seen, new, old._replace(seen=seen))
 
         # The second rung is where the least curvature that is not rounding becomes visible.
         length = limits.RUNG**2 * (jnp.sqrt(fixed) * (2 / least) ** 0.5 + 2 * blur / least)
         unknown = jnp.full_like(value, jnp.nan)
-        first = _Rung(length, unknown, unknown, jnp.array(False), wanted, jnp.int32(0))
+        first = _Rung(length, unknown, unknown, unknown, jnp.array(False), wanted, jnp.int32(0))
         last = lax.while_loop(lambda rung: rung.seen & (rung.number < limits.RUNGS), descend, first)
         low, high = limits.QUADRATIC
-        flat, quadratic = last.number <= 1, (last.growth > low) & (last.growth < high)
-        return Profile(flat, quadratic, last.lopsided & ~flat & ~quadratic)
+        quadratic, further = ((x > low) & (x < high) for x in (last.growth, last.outer_growth))
+        flat = last.number <= 1
+        return Profile(flat, quadratic, last.lopsided & ~flat & ~quadratic, quadratic & further)
 
     def _rise(self, step: Array) -> Array:
         problem, x = self.problem, self.point.x

@@ -74,6 +74,9 @@ def examine(problem: Problem, stop: Stop, iterations: int | None, tol: Array) ->
     curved, falls = stationary & singular & ~profile.flat, stationary & around.falls_beyond()
     endless = curved & (profile.lopsided | around.runs_off(system.scale * weak, curved & sound))
     sound &= ~falls
+    # A valley that rounding hides also seems to fall for ever, but its shape shows a minimum.
+    hidden = singular & profile.quadratic & ~kinked & (jnp.abs(bend) < shift)
+    plateau &= ~(stationary & hidden & profile.bowl & ~sound)
 
     margin = jnp.maximum(problem.eps**0.5, jnp.minimum(tol, limits.DOWNWARD))
     down = system.curves_down(margin, problem.eps, stationary & singular & ~null)
@@ -82,9 +85,7 @@ def examine(problem: Problem, stop: Stop, iterations: int | None, tol: Array) ->
         Status.SADDLE: ~plateau & ((down.bend < 0) | (falls & ~singular)),
         Status.FLAT: numb | endless | (plateau & (stationary | (status == Status.STALLED))),
         Status.STALLED: stationary & ~sound & kinked,
-        Status.ILL_CONDITIONED: jnp.where(
-            stationary, ~sound, singular & profile.quadratic & ~kinked & (jnp.abs(bend) < shift)
-        ),
+        Status.ILL_CONDITIONED: jnp.where(stationary, ~sound, hidden),
     }
     status = first_that_holds(outcomes, status)
     blame = jnp.select(
