@@ -49,7 +49,7 @@ def map_rows(function: Callable[..., Result], shape: Shape, *arguments: Any) -> 
     # Two sets of rows make about twice the temporaries.
     if not _is_large((sum(map(callable, arguments)), *shape)) or is_sharded(arguments):
         return function(*arguments)
-    rows = max(1, _TILE_ENTRIES // shape[-1])
+    rows = _TILE_ENTRIES // shape[-1]
     return lax.platform_dependent(
         *arguments, cpu=lambda *x: over_tiles(function, shape[:-1], rows, *x), default=function
     )

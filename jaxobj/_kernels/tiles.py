@@ -12,15 +12,18 @@ from jaxobj._core.types import Shape
 
 Result = TypeVar("Result")
 
+_SHARES = 4  # Threads split a tile by rows. One of 3 or 5 rows takes a quarter longer on two cores.
+
 
 def over_tiles(function: Callable[..., Result], batch: Shape, rows: int, *arguments: Any) -> Result:
-    """`function(*arguments)`, on at most `rows` rows at a time.
+    """`function(*arguments)`, on about `rows` rows at a time.
 
     Every array among the arguments and results has axes that broadcast to `batch`, and one more.
     """
-    tile = []
+    tile, rows = [], max(rows, _SHARES)
     for size in reversed(batch):
-        tile.insert(0, even_part(size, max(rows, 1)))
+        part = -(-even_part(size, rows) // _SHARES) * _SHARES if rows > 1 else 1
+        tile.insert(0, min(part, size))
         rows //= size
     counts = [-(-size // part) for size, part in zip(batch, tile, strict=True)]
 
