@@ -13,7 +13,7 @@ import jaxobj
 from benchmarks.timing import check_equal, geometric_mean, heading, race, row
 from jaxobj import Categorical, OneHot
 
-WIDE = [(1024, 32768), (600, 50257), (2, 131, 100_277), (200, 151_936)]
+WIDE = [(1024, 32768), (600, 50257), (3, 87, 100_277), (200, 151_936)]
 NARROW = [(65536, 10), (50, 613, 37), (20_011, 257), (8192, 1000)]
 GROUPS = {
     "32,768 to 151,936 classes": (WIDE, "float32"),

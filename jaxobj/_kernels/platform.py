@@ -55,6 +55,29 @@ def map_rows(function: Callable[..., Result], shape: Shape, *arguments: Any) -> 
     )
 
 
+def map_batch(function: Callable[..., Result], rank: int, *arguments: Any) -> Result:
+    """Applies a function that has a value for each element of the arrays' first `rank` axes.
+
+    A CPU's threads split the first axis, and leave one of 3 or 5 to a single thread. So there such
+    an axis is joined to the others, if that takes no copy.
+    """
+    shapes = [x.shape for x in jax.tree.leaves(arguments)]
+    if not any(map(_is_large, shapes)) or not all(map(is_static, shapes)) or is_sharded(arguments):
+        return function(*arguments)
+    batch = jnp.broadcast_shapes(*(shape[:rank] for shape in shapes))
+    first = next((size for size in batch[:-1] if size > 1), 0)
+    if first % 2 == 0 or any(shape[:rank] not in (batch, (1,) * rank) for shape in shapes):
+        return function(*arguments)
+
+    def join(x: Array) -> Array:  # The barrier keeps the gradient's pass in this shape too.
+        return lax.optimization_barrier(x.reshape(-1, *x.shape[rank:]))
+
+    def joined(*arguments: Any) -> Result:
+        return jax.tree.map(lambda x: x.reshape(batch), function(*jax.tree.map(join, arguments)))
+
+    return lax.platform_dependent(*arguments, cpu=joined, default=function)
+
+
 def map_entries(function: Callable[..., Result], *arguments: Any) -> Result:
     """Applies a long elementwise formula to trees of arrays, in a layout that a CPU vectorises."""
     shape = jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(arguments)))

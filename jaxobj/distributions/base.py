@@ -16,7 +16,7 @@ from jaxobj._core.checks import as_key, common_shape, require_one_index, whole_n
 from jaxobj._core.derivatives import constant
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._core.value import Value
-from jaxobj._kernels.platform import map_entries
+from jaxobj._kernels.platform import map_batch, map_entries
 
 _Family = TypeVar("_Family", bound="Distribution")
 
@@ -43,6 +43,7 @@ class Distribution(Value, abc.ABC):
     """Whether `log_prob` is the logarithm of a mass, not of a density; `None` if not declared."""
 
     _short_formulas: tuple[str, ...] = ()  # These cost less than a change of layout would.
+    _has_wide_rows = False  # Its formulas are row kernels, of any batch axes.
     _built_ranks: tuple[tuple[str, int], ...] = ()
 
     __slots__ = ("_pandas",)  # A slot is no part of the pytree.
@@ -152,9 +153,9 @@ class Distribution(Value, abc.ABC):
 
     def _apply(self, formula: str, x: Array) -> Array:
         """Runs the method of this name, on inputs that are `aligned` already."""
-        if formula in self._short_formulas or not is_elementwise(self):
+        if formula in self._short_formulas:
             return getattr(self, formula)(x)
-        return map_entries(lambda q, x: getattr(q, formula)(x), self, x)
+        return laid_out(lambda q, x: getattr(q, formula)(x), (self,), x)
 
     def _labelled(self) -> dict[str, Any]:
         """The pandas objects that gave the batch its rows, until a transformation rebuilds it."""
@@ -215,6 +216,15 @@ def map_parameters(function: Callable[[Array, int], Any], q: Distribution, extra
         return jax.tree.map(lambda leaf: function(leaf, ndim), x)
 
     return q._replace({name: each(name, x) for name, x in q._parameters().items()})
+
+
+def laid_out(formula: Callable[..., Any], operands: tuple[Distribution, ...], other: Any) -> Any:
+    """`formula(*operands, other)`, of aligned inputs, in the layout that runs fastest."""
+    if all(map(is_elementwise, operands)):
+        return map_entries(formula, *operands, other)
+    if all(q._has_wide_rows for q in operands):
+        return map_batch(formula, len(operands[0].batch_shape), *operands, other)
+    return formula(*operands, other)
 
 
 def is_elementwise(q: Distribution) -> bool:

@@ -38,6 +38,7 @@ class Categorical(Classes):
     """
 
     event_ndims = {"logits": 1, "probs": 1, "where": 1}
+    _has_wide_rows = True
 
     def __init__(
         self,

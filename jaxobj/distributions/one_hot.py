@@ -42,6 +42,7 @@ class OneHot(Classes):
 
     event_ndims = {"where": 1}
     static_fields = ("_num_classes",)
+    _has_wide_rows = True
 
     def __init__(
         self,

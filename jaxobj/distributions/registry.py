@@ -8,8 +8,7 @@ import jax
 from jax import Array
 
 from jaxobj._core.arrays import working_dtype
-from jaxobj._kernels.platform import map_entries
-from jaxobj.distributions.base import Distribution, is_elementwise
+from jaxobj.distributions.base import Distribution, laid_out
 
 Rule = Callable[..., Array | None]
 _Rule = TypeVar("_Rule", bound=Rule)
@@ -83,6 +82,4 @@ def _apply(
 ) -> Array | None:
     dtype, rank = working_dtype(operands), max(len(x.batch_shape) for x in operands)
     operands = tuple(x.aligned(dtype, rank) for x in operands)
-    if all(map(is_elementwise, operands)):
-        return map_entries(lambda x, settings: rule(*x, **settings), operands, settings)
-    return rule(*operands, **settings)
+    return laid_out(lambda *x: rule(*x[:-1], **x[-1]), operands, settings)

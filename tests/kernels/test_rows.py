@@ -54,9 +54,15 @@ def exact_measures(z, t, y, where):
 
 
 @pytest.mark.parametrize(
-    ("shape", "dtype"), [((85, 50257), "float32"), ((3, 1409, 1001), "bfloat16")], ids=str
+    ("shape", "masks", "dtype"),
+    [
+        ((5, 17, 50257), (1, 1), "float32"),
+        ((3, 1409, 1001), (3, 1), "bfloat16"),
+        pytest.param((29, 151_936), (29,), "float32", marks=pytest.mark.slow),
+    ],
+    ids=str,
 )
-def test_tiled_rows_keep_their_digits_whether_close_or_far(shape, dtype):
+def test_tiled_rows_keep_their_digits_whether_close_or_far(shape, masks, dtype):
     z = 3 * RNG.normal(size=shape)
     z[..., ::5, 0] += 25  # confident rows
     t = z + RNG.normal(size=shape) * 10 ** RNG.uniform(
@@ -64,7 +70,7 @@ def test_tiled_rows_keep_their_digits_whether_close_or_far(shape, dtype):
     )
     z, t = jnp.asarray(z, dtype), jnp.asarray(t, dtype)
     y = RNG.integers(2, size=shape[:-1], dtype=np.int32)
-    where = RNG.random((*shape[:-2], 1, shape[-1])) < 0.9
+    where = RNG.random((*masks, shape[-1])) < 0.9
     where[..., :2] = True
 
     def of(name, argnum=0):
