@@ -80,7 +80,7 @@ def map_batch(function: Callable[..., Result], rank: int, *arguments: Any) -> Re
 
 def map_entries(function: Callable[..., Result], *arguments: Any) -> Result:
     """Applies a long elementwise formula to trees of arrays, in a layout that a CPU vectorises."""
-    shape = jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(arguments)))
+    shape: Any = jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(arguments)))
     if not (is_static(shape) and is_awkward(shape)) or is_sharded(arguments):
         return function(*arguments)
     return lax.platform_dependent(
