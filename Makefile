@@ -13,7 +13,7 @@ demo: $(VENV)/.installed
 test: $(VENV)/.group-test
 	$(PYTEST) -m "not slow" $(ARGS)
 
-# Every certified problem, several devices, and the largest fits.
+# Every certified problem, several devices, the largest fits, and all that compiles for long.
 test-slow: $(VENV)/.group-test
 	$(PYTEST) -m slow $(ARGS)
 

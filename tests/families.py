@@ -283,10 +283,18 @@ FAMILIES = {
 # fmt: on
 
 
-def families(condition=lambda family: True):
-    """Runs a test on each row that has a twin in SciPy and meets the condition."""
-    chosen = {name: row for name, row in FAMILIES.items() if row.scipy and condition(row)}
-    return pytest.mark.parametrize("family", chosen.values(), ids=chosen)
+def families(condition=lambda family: True, costly=False):
+    """Runs a test on each row that has a twin in SciPy and meets the condition.
+
+    A `costly` test takes each family's first form, and leaves the others to the slow tests.
+    """
+    chosen, seen = [], set()
+    for name, row in FAMILIES.items():
+        if row.scipy and condition(row):
+            slow = costly and row.kind in seen
+            chosen.append(pytest.param(row, id=name, marks=pytest.mark.slow if slow else ()))
+            seen.add(row.kind)
+    return pytest.mark.parametrize("family", chosen)
 
 
 def measures(family, p, q, x):

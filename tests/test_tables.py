@@ -53,6 +53,7 @@ def test_counts_beyond_float32_are_not_rounded():
 
 
 @pytest.mark.parametrize("function", [mutual_information, conditional_entropy])
+@pytest.mark.slow
 def test_slopes_at_empty_cells_and_second_derivatives_match_differences(function, x64):
     table, cell = TABLE.astype(float), 1e-8 * np.eye(9).reshape(9, 3, 3)
     want = ((function(table + cell) - function(table)) / 1e-8).reshape(3, 3)

@@ -1,7 +1,5 @@
 """Seeded random inputs over the whole range of every family, against mpmath."""
 
-import re
-
 import jax
 import numpy as np
 import pytest
@@ -15,10 +13,8 @@ COUNT = 40
 
 
 def marked(case):
-    """Of the cases that are built from others, most are left to the slow tests."""
-    derived = re.search("cross-entropy|KL|JS|log_survival|log_scale|probs", case.name)
-    slow = case in MORE_CASES and derived
-    return pytest.param(case, id=case.name, marks=pytest.mark.slow if slow else ())
+    """The cases that are built from others are left to the slow tests."""
+    return pytest.param(case, id=case.name, marks=pytest.mark.slow if case in MORE_CASES else ())
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])

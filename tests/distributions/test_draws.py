@@ -29,7 +29,7 @@ def moment(frozen, name):
     return getattr(frozen, name)()
 
 
-@families(is_not_of_classes)
+@families(is_not_of_classes, costly=True)
 def test_draws_follow_the_distribution_and_moments_match_scipy(family):
     *columns, _ = family.batch()
     q, twins = (
@@ -65,6 +65,7 @@ def test_draws_follow_the_distribution_and_moments_match_scipy(family):
         (Gamma([0.1, 1e8], 1.0), stats.gamma([0.1, 1e8])),
     ],
 )
+@pytest.mark.slow
 def test_draws_stay_right_where_rejection_sampling_loses_its_digits(q, twin):
     ordered = np.sort(np.asarray(q.sample(KEY, COUNT), float), 0)
     middle = (twin.cdf(ordered) + twin.cdf(ordered - q.discrete)) / 2
@@ -85,6 +86,7 @@ def test_draws_stay_right_where_rejection_sampling_loses_its_digits(q, twin):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_gradient_of_draws_is_that_of_the_mean(make, mean):
     at = np.array([1.5, 0.5])
     got = jax.jit(jax.grad(lambda x: make(*x).sample(KEY, COUNT).mean()))(at)

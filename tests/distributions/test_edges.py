@@ -149,6 +149,7 @@ def test_coins_are_right_to_second_order_when_fair_confident_or_certain(form):
 @pytest.mark.parametrize(
     ("measure", "exact"), [(cross_entropy, oracles.cross_entropy), (kl_divergence, oracles.kl)]
 )
+@pytest.mark.slow
 def test_pairs_of_coins_are_right_to_second_order_at_their_edges(measure, exact, forms):
     def function(*both):
         return measure(*(Bernoulli(**{f: x}) for f, x in zip(forms, both, strict=True)))
@@ -162,6 +163,7 @@ def test_pairs_of_coins_are_right_to_second_order_at_their_edges(measure, exact,
 
 
 @pytest.mark.parametrize("prefix", ["", "log_"])
+@pytest.mark.slow
 def test_counts_are_right_to_second_order_as_their_mean_vanishes(prefix):
     means, counts = FORMS[f"{prefix}rate"], [0.0, 1.0, 3.0]
     check_case(f"Poisson({prefix}rate) log_prob", means, counts)
@@ -301,6 +303,7 @@ def slope(oracle, x, i):
 
 
 @pytest.mark.parametrize("name", EXTREMES)
+@pytest.mark.slow
 def test_extreme_inputs_are_right_wherever_float32_holds_the_answer(name):
     case, wrong = NAMED[name], []
     points = np.float32(list(itertools.product(*EXTREMES[name])))
@@ -381,6 +384,7 @@ CONSTANTS = {
 
 
 @pytest.mark.parametrize("name", CONSTANTS)
+@pytest.mark.slow
 def test_folding_any_one_input_as_a_constant_keeps_the_digits(name):
     case, point = NAMED[name], np.float32(CONSTANTS[name]).tolist()
 
@@ -406,6 +410,7 @@ def test_folding_any_one_input_as_a_constant_keeps_the_digits(name):
         lambda a, s, y: MultivariateNormal(a[None], scale_tril=s[None, None]).log_prob(y[:, None]),
     ],
 )
+@pytest.mark.slow
 def test_a_zero_weight_removes_a_fill_value_whose_density_overflows(log_prob, fill):
     objective = jax.value_and_grad(mle_objective(lambda p, y: log_prob(*p, y)))
     params, y = (jnp.float32(1.5), jnp.float32(0.01)), np.float32([1.0, fill])

@@ -51,7 +51,7 @@ def expectation(p, function):
     return (weights / 32 * change * p.pdf(x) * function(x)).sum()
 
 
-@families()
+@families(costly=True)
 def test_values_match_scipy_eagerly_and_under_jit_and_vmap(family):
     *columns, x = family.batch(np.float64)
     ps = [family.scipy(*row) for row in zip(*columns, strict=True)]
@@ -135,7 +135,7 @@ def test_two_derivatives_in_both_modes_match_differences_and_the_fisher_matrix(f
         np.testing.assert_allclose(second[-1, in_q, in_q], fisher, 1e-11, 1e-13)
 
 
-@families()
+@families(costly=True)
 def test_padding_is_removed_by_zero_weight_and_invalid_arrays_give_nan(family):
     values = list(family.p.values())
     vector, unflatten = flatten(values)

@@ -32,6 +32,7 @@ def assert_same(found, want, *edges):
 @pytest.mark.parametrize(
     "optimizer", [None, optax.lbfgs(), optax.sgd(1e-3)], ids=["Newton", "L-BFGS", "SGD"]
 )
+@pytest.mark.slow
 def test_a_box_is_met_exactly_from_outside_it(optimizer):
     found = fit.minimize(MLE, np.full(12, 5.0), X, Y, bounds=(-0.3, 0.7), optimizer=optimizer)
     assert_same(found, box(-0.3, 0.7), -0.3, 0.7)

@@ -30,6 +30,7 @@ def flat(params):
     return np.append(params["w"], params["b"])
 
 
+@pytest.mark.slow
 def test_decay_before_adam_reaches_the_map():
     result = compare(lambda *x: optax.chain(optax.add_decayed_weights(*x), optax.adam(RATE)))
     assert result.rate == pytest.approx(4 / 40)

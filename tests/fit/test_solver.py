@@ -44,6 +44,7 @@ def assert_same_sparse(found, want):
 @pytest.mark.parametrize(
     ("rows", "features"), [(100, 12), (40, 200), pytest.param(30, 100_000, marks=pytest.mark.slow)]
 )
+@pytest.mark.slow
 def test_elastic_net_and_lasso_have_scikit_learns_zeros(rows, features):
     x, y = regression(rows, features)
     rate = 0.1 * np.abs(y @ x).max()
@@ -56,6 +57,7 @@ def test_elastic_net_and_lasso_have_scikit_learns_zeros(rows, features):
 
 
 @pytest.mark.parametrize("optimizer", [None, optax.lbfgs()], ids=["Newton", "L-BFGS"])
+@pytest.mark.slow
 def test_an_l1_penalty_ends_in_exact_zeros_from_a_dense_start(optimizer):
     x, y = regression(100, 12)
     objective = jaxobj.regularized_objective(
@@ -119,6 +121,7 @@ def test_the_gradient_through_a_lasso_is_that_of_its_active_set():
     np.testing.assert_allclose(jax.jit(jax.jacrev(solve))(20.0), want, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_second_derivatives_reach_a_value_that_the_function_closes_over():
     def root(a):  # exp(w) = a
         return fit.minimize(lambda w: jnp.exp(w) - a * w, 0.0).params

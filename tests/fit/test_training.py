@@ -222,6 +222,7 @@ def noisy(params, x, y, key):
 
 
 @pytest.mark.parametrize("name", ["adam", "sgd"])
+@pytest.mark.slow
 def test_a_resumed_run_with_batches_and_keys_ends_as_one_long_run(name):
     def run(params, steps, **options):
         objective = jaxobj.map_objective(noisy, PRIOR, has_aux=True)

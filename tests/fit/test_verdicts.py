@@ -122,6 +122,7 @@ def test_an_awkward_minimum_is_found(coefficients, start, want, tolerance):
     np.testing.assert_allclose(found.params, want, atol=tolerance)
 
 
+@pytest.mark.slow
 def test_a_saddle_that_the_fisher_matrix_cannot_see_is_reported():
     loglik = jaxobj.log_likelihood(lambda w, x: jaxobj.Normal(w[0] * w[1] * x + w[2], 1.0))
     objective, x, y = jaxobj.mle_objective(loglik), X[:, 0], 2 * X[:, 0] + X[:, 1]

@@ -70,11 +70,13 @@ def test_the_callers_arrays_are_float32_to_jax_afterwards(wrap):
     assert jnp.asarray(x).dtype == (x @ jnp.ones(3)).dtype == np.float32
 
 
+@pytest.mark.slow
 def test_float32_says_that_it_cannot_tell_but_knows_a_duplicate():
     assert under_jit(LEAST_SQUARES, np.zeros(3), POWERS, TREND).status == Status.ILL_CONDITIONED
     assert under_jit(LEAST_SQUARES, np.zeros(3), np.c_[Z, Z * Z, 3 * Z], TREND).converged
 
 
+@pytest.mark.slow
 def test_random_draws_and_float32_code_are_left_as_the_caller_has_them():
     def noisy(w):
         return (w - jax.random.normal(jax.random.key(1))) ** 2

@@ -14,6 +14,7 @@ ODD = 20_001
 
 
 @pytest.mark.parametrize("shape", [(ODD,), (ODD, 1), (7001, 3)], ids=str)
+@pytest.mark.slow
 def test_an_awkward_batch_has_scipys_values_and_closed_form_derivatives(shape):
     a, rate = np.float32(RNG.uniform(1, 5, shape[1:])), np.float32(RNG.uniform(1, 5, shape))
     x = np.float32(RNG.gamma(2.0, size=shape))

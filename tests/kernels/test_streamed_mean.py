@@ -119,6 +119,7 @@ def plain_nll(hidden, kernel, weights=WEIGHTS):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("bfloat16", 2**-6)])
+@pytest.mark.slow
 def test_every_mode_and_second_derivatives(dtype, tolerance):
     def derivatives(loss, *x):
         def size(*x):

@@ -162,6 +162,7 @@ def test_an_empirical_target_of_zero_weight_has_no_nan_gradient():
         lambda z: jaxobj.Censored(Normal(z, z), upper=3e38),
     ],
 )
+@pytest.mark.slow
 def test_a_fill_value_of_zero_weight_leaves_the_gradient_alone(make):
     gradient = jax.grad(lambda z, y: nll(make(z), y, sample_weight=[1.0, 0.0]))
     np.testing.assert_allclose(

@@ -64,6 +64,7 @@ def test_under_vmap_a_point_that_is_no_minimum_gives_nan():
 
 
 @pytest.mark.parametrize("coupling", [0.0, 0.5], ids=["separate rows", "coupled rows"])
+@pytest.mark.slow
 def test_pieces_of_rows_give_the_whole_matrix(coupling):
     x = RNG.normal(size=(30_011, 40)) + np.linspace(0, 3, 30_011)[:, None]
     design = x - coupling * x.mean(0)

@@ -34,6 +34,7 @@ def wide():
     return loglik, x, y, sizes, np.exp(optimize.minimize_scalar(surprise, (-1, 1)).x)
 
 
+@pytest.mark.slow
 def test_the_tuned_scale_maximises_the_exact_evidence(wide):
     loglik, x, y, _, best = wide
     objective = map_objective(loglik, gaussian_prior(scale=0.1))
@@ -137,6 +138,7 @@ PROBS = special.softmax([0.5, -1.0])
     ],
     ids=["classes", "two parameters", "independent", "an event axis"],
 )
+@pytest.mark.slow
 def test_the_fisher_diagonal_is_the_expectation_under_the_model(make, y, want):
     objective = mle_objective(log_likelihood(lambda w, x: make(x * w[None])))
     data = np.ones((20_000, 1)), np.array([y] * 20_000)
@@ -196,6 +198,7 @@ def centred(p, x):
         (RIDGE, np.where(X > 2.5, np.nan, X), "not finite"),
     ],
 )
+@pytest.mark.slow
 def test_mistakes_are_named(objective, x, message):
     with pytest.raises((TypeError, ValueError), match=message):
         posterior.linearized(objective, START, x, Y, key=KEY, batch_size=100)

@@ -44,6 +44,7 @@ def test_errors_intervals_and_criteria():
 
 
 @pytest.mark.parametrize("noise", [1.0, 0.01])
+@pytest.mark.slow
 def test_a_prediction_from_year_and_its_square(noise):
     rng = np.random.default_rng(0)
     year = rng.integers(2010, 2021, 500).astype(float)
@@ -115,6 +116,7 @@ def test_mistaken_groups_are_named(groups, message):
         around(groups=groups)
 
 
+@pytest.mark.slow
 def test_each_fault_has_its_own_message():
     with pytest.raises(ValueError, match=r"params\['w'\]\[1\], params\['w'\]\[3\] are redundant"):
         around(X.assign(capital=2 * X.year))

@@ -70,6 +70,7 @@ def elastic_moments(rate, precision):
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float64, 1e-12)])
+@pytest.mark.slow
 def test_the_elastic_net_is_normalised_from_gaussian_to_laplace(x64, dtype, tolerance):
     pairs = [(0, 2), (1, 1), (2.9, 1), (3.1, 1), (50, 1), (2, 0), (1e-10, 1e-20), (1e10, 1e20)]
     rate, precision = np.array([*pairs, (1e-20, 0), (1e20, 1), (1e-20, 1e20)], dtype).T
