@@ -1,6 +1,7 @@
 """From what users pass to JAX arrays of one working dtype."""
 
-import datetime
+import decimal
+import numbers
 from typing import Any, TypeVar
 
 import jax
@@ -12,7 +13,7 @@ from jaxobj._core.types import ArrayLike, PyTree
 
 Tree = TypeVar("Tree")
 
-_TIMES = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
+_MISSING = ("NoneType", "NAType")
 
 
 def as_array(x: ArrayLike, name: str) -> Array:
@@ -20,7 +21,7 @@ def as_array(x: ArrayLike, name: str) -> Array:
     if isinstance(x, list | tuple) and any(isinstance(v, Array) for v in jax.tree.leaves(x)):
         x = jnp.asarray(x)
     elif not isinstance(x, Array | bool | int | float):
-        x = _as_numpy(x, name)
+        x = as_numpy(x, name)
     if not isinstance(x, int) and jnp.iscomplexobj(x):
         raise TypeError(f"{name} is complex. Pass its real and imaginary parts separately.")
     if type(x) is int or (not isinstance(x, Array) and np.asarray(x).dtype.kind in "iu"):
@@ -35,7 +36,7 @@ def as_exact(x: ArrayLike, name: str) -> Array:
     """As `as_array`, for counts and identities: an integer is never rounded."""
     array = as_array(x, name)
     if is_float(array) and not isinstance(x, Array) and (lost := rounding(x, name)) is not None:
-        given = _as_numpy(x, name) if not isinstance(x, int) else np.asarray(x)
+        given = as_numpy(x, name) if not isinstance(x, int) else np.asarray(x)
         if given.dtype.kind in "iuO" and lost.any():
             raise ValueError(
                 f"{name} holds the integer {given[lost != 0].flat[0]}, which fits in neither "
@@ -52,7 +53,7 @@ def rounding(x: ArrayLike, name: str) -> np.ndarray | None:
     """
     if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x)):
         return None
-    dtype, given = jnp.result_type(float), _as_numpy(float(x) if isinstance(x, int) else x, name)
+    dtype, given = jnp.result_type(float), as_numpy(float(x) if isinstance(x, int) else x, name)
     if given.dtype.itemsize < 4:
         return None
     limits, size = np.finfo(dtype), np.abs(given.astype(float))
@@ -74,6 +75,8 @@ def as_float(x: ArrayLike, name: str) -> Array:
 
 def is_float(x: Any) -> bool:
     """Whether `x` is a Python float or an array of floats."""
+    if is_outside(x):
+        x = as_numpy(x, "An array")
     return isinstance(x, float) or (hasattr(x, "dtype") and jnp.issubdtype(x.dtype, jnp.floating))
 
 
@@ -103,25 +106,45 @@ def cast_like(leaf: Array, setting: Array) -> Array:
     return jnp.broadcast_to(setting, leaf.shape) if setting.ndim else setting
 
 
-def _as_numpy(x: Any, name: str) -> np.ndarray:
+def is_outside(x: Any) -> bool:
+    """Whether `x` is another library's array, such as a column or a frame of pandas or polars."""
+    ours = isinstance(x, Array | np.ndarray | np.generic) or type(x).__module__.startswith("jax.")
+    return not ours and hasattr(x, "__array__") and not hasattr(x, "__jax_array__")
+
+
+def as_numpy(x: Any, name: str) -> np.ndarray:
+    """The one conversion of host data. Missing values become NaN; text and dates are refused."""
     try:
-        array = np.asarray(x).view()  # JAX would reuse its conversion of the same object.
-        if array.dtype == object and any(issubclass(t, _TIMES) for t in set(map(type, array.flat))):
-            array = np.empty(0, "datetime64")  # pandas would turn them into counts of its ticks.
-        elif array.dtype == object and hasattr(x, "to_numpy"):  # pandas: mixed or nullable columns
-            array = x.to_numpy(dtype=float, na_value=np.nan)
-        elif isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):
-            # What lies under the mask is not data.
-            array = np.ma.filled(x.astype(np.result_type(x.dtype, np.float32)), np.nan)
-        elif array.dtype == object and array.ndim:
-            array = array.astype(float)
+        array = _converted(x)
     except (TypeError, ValueError) as error:
         raise TypeError(
-            f"{name} must be a rectangular array of numbers ({error}). Encode text as numbers."
+            f"{name} must be a rectangular array of numbers ({error}). Encode text and dates as "
+            "numbers."
         ) from None
-    if array.dtype.kind in "OSUMm":
-        raise TypeError(
-            f"{name} must hold numbers, but got {type(x).__name__} of dtype {array.dtype}. "
-            "Encode text and dates as numbers."
-        )
+    return array.view()  # JAX would reuse its conversion of the same object.
+
+
+def _converted(x: Any) -> np.ndarray:
+    # Asked for a whole frame, polars and Arrow would turn dates into numbers.
+    columns = getattr(x, "iter_columns", None) or getattr(x, "itercolumns", None)
+    if columns is not None:
+        return np.stack([*map(_converted, columns())], axis=1)
+    array = np.asarray(x)
+    if array.dtype == object and hasattr(x, "columns"):  # pandas: mixed or nullable columns
+        return np.stack([_converted(column) for _, column in x.items()], axis=1)
+    if array.dtype == object and array.ndim:
+        return _from_objects(array)
+    if array.dtype.kind in "OSTUMm":
+        raise TypeError(f"it is a {type(x).__name__} of dtype {array.dtype}")
+    if isinstance(x, np.ma.MaskedArray) and np.ma.is_masked(x):  # What is masked is not data.
+        return np.ma.filled(x.astype(np.result_type(x.dtype, np.float32)), np.nan)
     return array
+
+
+def _from_objects(array: np.ndarray) -> np.ndarray:
+    for kind in set(map(type, array.flat)):
+        is_number = issubclass(kind, numbers.Real | decimal.Decimal | np.bool_ | Array)
+        if kind is np.timedelta64 or not (is_number or kind.__name__ in _MISSING):
+            raise TypeError(f"it holds a {kind.__name__}")
+    found = np.array([np.nan if type(x).__name__ in _MISSING else x for x in array.flat])
+    return (found.astype(float) if found.dtype == object else found).reshape(array.shape)

@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 
+from jaxobj._core.data import from_frames
 from jaxobj._core.types import PyTree
 
 Path = tuple[str, ...]
@@ -17,7 +18,7 @@ def leaves_with_paths(
     def is_leaf(keys: tuple[Any, ...], node: Any) -> bool:
         return _is_box(node) or (isinstance(node, list | tuple) and _path(keys) in stop_at)
 
-    found = jax.tree.leaves_with_path(tree, is_leaf, is_leaf_takes_path=True)
+    found = jax.tree.leaves_with_path(from_frames(tree, "params"), is_leaf, is_leaf_takes_path=True)
     boxes = ((_path(keys), jax.tree.leaves(x) if _is_box(x) else [x]) for keys, x in found)
     return [(path, leaf) for path, leaves in boxes for leaf in leaves]
 

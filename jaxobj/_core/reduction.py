@@ -1,8 +1,11 @@
 """The one rule by which observations are weighted and reduced."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.custom_derivatives import zero_from_primal
 
 from jaxobj._core.arrays import as_array, as_float, working_dtype
 from jaxobj._core.checks import NON_NEGATIVE, fits, require_one_index
@@ -81,6 +84,18 @@ def per_count(total: Array, weight: Array, count: Array | None) -> Array:
     """total / count, where the count defaults to the total weight."""
     divisor = weight if count is None else NON_NEGATIVE.or_nan(count.astype(total.dtype))
     return divide_or_zero(total, divisor)
+
+
+@jax.custom_jvp
+def contributes(weights: Array) -> Array:
+    """The observations that matter: those with weight, or all if weights are differentiated."""
+    return weights != 0
+
+
+@contributes.defjvp
+def _contributes_jvp(primals: tuple[Array], tangents: Any) -> tuple[Array, Any]:
+    every = jnp.ones_like(primals[0], bool)
+    return every, zero_from_primal(every)
 
 
 @jax.jit

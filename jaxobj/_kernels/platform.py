@@ -173,6 +173,12 @@ class Groups:
         layout = self._layout(x, 0, self._axes or None)
         return jnp.broadcast_to(x, (self.count, *x.shape), out_sharding=layout)
 
+    def on_mesh(self, x: Array) -> Array:
+        """An array from outside the explicit mesh, such as a Python number, copied onto it."""
+        if self._mesh is None or not jax.typeof(x).sharding.mesh.empty:
+            return x
+        return jax.sharding.reshard(x, self._layout(x, 0))
+
     def _layout(self, x: Array, skipped: int, *leading: Any) -> NamedSharding | None:
         """An explicit mesh wants every layout named. The groups' axes can serve nothing else."""
         if self._mesh is None:

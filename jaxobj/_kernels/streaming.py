@@ -13,13 +13,16 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from jaxobj._core.arrays import is_float
-from jaxobj._core.reduction import weighted_sum
+from jaxobj._core.arrays import is_float, promote
+from jaxobj._core.reduction import contributes, weighted_sum
+from jaxobj._core.rows import couples_rows, nearby, spread_rows
 from jaxobj._kernels import platform
 from jaxobj._kernels.tokens import Arrays, Tiling, by_group
 
-_Slopes = dict[int, Array]  # by the position of their array
+_Gradients = dict[int, Array]  # by the position of their array
 _OfTile = Callable[[Arrays, Arrays, Array], tuple[Array, Any]]
+
+_PROBES = 12  # tokens spread over a group, on which the function is checked
 
 
 class _Sweep(NamedTuple):
@@ -36,7 +39,7 @@ def sum_tokens(call: Tiling, weights: Array | None, factor: Array) -> tuple[Arra
     tokens, shared = [*map(groups.split, tokens)], [*map(groups.share, [*call.shared, factor])]
     tile, live, longest = call.tile(groups.length), None, jnp.asarray(groups.length)
     if weights is not None:
-        live = _needed(tokens[-1])
+        live = contributes(tokens[-1])
         longest = platform.most_on_any_device(live.sum(-1).max())
 
     def of_tile(tokens: Arrays, shared: Arrays, filled: Array) -> tuple[Array, Any]:
@@ -48,12 +51,48 @@ def sum_tokens(call: Tiling, weights: Array | None, factor: Array) -> tuple[Arra
     def one_group(tokens: Arrays, shared: Arrays, live: Array | None) -> tuple[Array, Any]:
         pieces = [x[jnp.zeros(tile, int)] for x in tokens]
         filled = jnp.arange(tile) < (tile if live is None else live.sum())
-        closed, captured = _closed(of_tile, pieces, shared, filled)
+        closed, captured = _closed(of_tile, (pieces, shared, filled))
         sweep = _Sweep(closed, tile, len(shared), groups.count > 1 or bool(platform.manual_axes()))
-        return _total(sweep, tokens, shared + captured, live, longest)
+        return _total(sweep, tokens, [*shared, *map(groups.on_mesh, captured)], live, longest)
 
     totals, aux = by_group(one_group, groups.count, tokens, shared, live)
     return totals.sum(), jax.tree.map(groups.join, aux)
+
+
+def couples_tokens(call: Tiling, weights: Array | None, random: bool) -> Array:
+    """`couples_rows` of a few tokens on each device.
+
+    Every float is moved a little, so that neither zeros nor equal entries hide a coupling.
+    """
+    tokens = call.tokens if weights is None else [*call.tokens, weights]
+    groups = platform.Groups(call.batch, tokens, call.shared)
+
+    def one_group(tokens: Arrays, shared: Arrays) -> Array:
+        live = None if weights is None else tokens[-1] != 0
+        rows = [spread_rows(live, groups.length, _PROBES)]
+        for x in tokens[: len(call.tokens)]:
+            if x.ndim == 1 and (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.integer)):
+                # A reward may differ from the rest in a few tokens only.
+                x = x if live is None else jnp.where(live, x, x[rows[0][0]])
+                rows += [jnp.stack([x.argmin(), x.argmax()])]
+        chosen = jnp.concatenate(rows)
+        chosen = chosen if live is None else jnp.where(live[chosen], chosen, chosen[0])
+        probes = [promote(x[chosen]) if is_float(x) else x[chosen] for x in tokens]
+
+        def score(rows: Array) -> Any:
+            closed, captured = _closed(
+                lambda _, __, rows: call.function([x[rows] for x in probes], shared),
+                ([], [], rows),
+                silent=True,
+            )
+            moved = [nearby(lax.stop_gradient(x), 0.1) if is_float(x) else x for x in captured]
+            return closed([], moved, rows)
+
+        coupled = couples_rows(score, len(chosen), random=random)
+        return coupled if live is None else coupled & live.any()
+
+    arrays = [*map(groups.split, tokens)], [*map(groups.share, call.shared)]
+    return by_group(one_group, groups.count, *lax.stop_gradient(arrays)).any()
 
 
 def as_aux(aux: Any, weights: Array | None) -> Any:
@@ -62,10 +101,15 @@ def as_aux(aux: Any, weights: Array | None) -> Any:
     return aux if weights is None else jax.tree.map(lambda x: _only(weights != 0, x), aux)
 
 
-def _closed(function: _OfTile, *example: Any) -> tuple[_OfTile, Arrays]:
-    """The function, with all that it captures as further shared arrays; and those arrays."""
+def _closed(function: _OfTile, example: Any, silent: bool = False) -> tuple[_OfTile, Arrays]:
+    """The function, with all that it captures as further shared arrays; and those arrays.
+
+    A `silent` one leaves out the steps that have no result, such as `jax.debug.print`.
+    """
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*example)
     jaxpr, count = program.jaxpr, len(example[1])
+    if silent:
+        jaxpr = jaxpr.replace(eqns=[step for step in jaxpr.eqns if step.outvars])
 
     def closed(tokens: Arrays, shared: Arrays, filled: Array) -> Any:
         evaluate = jax.core.eval_jaxpr  # pyright: ignore[reportAttributeAccessIssue]
@@ -73,18 +117,6 @@ def _closed(function: _OfTile, *example: Any) -> tuple[_OfTile, Arrays]:
         return jax.tree.unflatten(jax.tree.structure(shapes), found)
 
     return closed, list(program.consts)
-
-
-@jax.custom_jvp
-def _needed(weights: Array) -> Array:
-    """The tokens to compute: all, if the weights are being differentiated."""
-    return weights != 0
-
-
-@_needed.defjvp
-def _needed_jvp(primals: tuple[Array], tangents: Any) -> tuple[Array, Any]:
-    every = jnp.ones_like(primals[0], bool)
-    return every, zero_from_primal(every)
 
 
 def _only(rows: Array, x: Array) -> Array:
@@ -105,7 +137,7 @@ def _total_jvp(sweep: _Sweep, primals: Any, tangents: Any) -> Any:
     if platform.manual_axes() and any(i >= sweep.passed for i in in_shared):
         # A captured value's gradient would add up over devices before each one's cotangent is
         # known. So leave this to JAX, which computes each tile again.
-        def total(own: _Slopes, common: _Slopes) -> Any:
+        def total(own: _Gradients, common: _Gradients) -> Any:
             return _run(
                 sweep, [], [], _updated(tokens, own), _updated(shared, common), *primals[2:]
             )[:2]
@@ -116,9 +148,9 @@ def _total_jvp(sweep: _Sweep, primals: Any, tangents: Any) -> Any:
     if live is not None and sweep.in_step:
         common = {i: jnp.where(live.any(), x, 0) for i, x in common.items()}
     change = jnp.zeros_like(value)
-    for slopes, steps in zip((own, common), tangents, strict=False):
-        for i, slope in slopes.items():
-            change += (slope.astype(value.dtype) * steps[i].astype(value.dtype)).sum()
+    for gradients, steps in zip((own, common), tangents, strict=False):
+        for i, gradient in gradients.items():
+            change += (gradient.astype(value.dtype) * steps[i].astype(value.dtype)).sum()
     return (value, aux), (change, zero_from_primal(aux, symbolic_zeros=True))
 
 
@@ -130,13 +162,13 @@ def _run(
     shared: Arrays,
     live: Array | None,
     longest: Array,
-) -> tuple[Array, Any, _Slopes, _Slopes]:
+) -> tuple[Array, Any, _Gradients, _Gradients]:
     """The total, the aux, and the gradients in the tokens' and shared arrays that are listed."""
     length, tile = tokens[0].shape[0], sweep.tile
     count = length if live is None else live.sum()
     order = jnp.arange(length) if live is None else jnp.argsort(~live)
 
-    def visit(start: Array) -> tuple[Array, tuple[Any, _Slopes], tuple[Array, _Slopes]]:
+    def visit(start: Array) -> tuple[Array, tuple[Any, _Gradients], tuple[Array, _Gradients]]:
         # Spare slots repeat the first token, so padding is never read, whatever it holds.
         slots = start + jnp.arange(tile)
         filled = slots < count
@@ -147,7 +179,7 @@ def _run(
                 jnp.where(count > 0, x, jnp.ones_like(x)) if is_float(x) else x for x in pieces
             ]
 
-        def of(own: _Slopes, common: _Slopes) -> tuple[Array, Any]:
+        def of(own: _Gradients, common: _Gradients) -> tuple[Array, Any]:
             return sweep.function(_updated(pieces, own), _updated(shared, common), filled)
 
         moving = _chosen(pieces, shared, in_tokens, in_shared)
@@ -181,11 +213,11 @@ def _run(
     return total, aux, own, common
 
 
-def _chosen(tokens: Arrays, shared: Arrays, *positions: list[int]) -> tuple[_Slopes, ...]:
+def _chosen(tokens: Arrays, shared: Arrays, *positions: list[int]) -> tuple[_Gradients, ...]:
     return tuple(
         {i: x[i] for i in some} for x, some in zip((tokens, shared), positions, strict=True)
     )
 
 
-def _updated(arrays: Arrays, new: _Slopes) -> Arrays:
+def _updated(arrays: Arrays, new: _Gradients) -> Arrays:
     return [new.get(i, x) for i, x in enumerate(arrays)]

@@ -43,8 +43,8 @@ def tiling(function: Callable[..., Any], arguments: tuple, batch: Shape, most: i
             return lambda own, common: leaf
         lead, rest = leaf.shape[: len(batch)], leaf.shape[len(batch) :]
         t, s = len(tokens), len(shared)
-        if lead == batch:
-            tokens.append(leaf)
+        if lead == batch or (not rest and math.prod(lead) != 1):
+            tokens.append(jnp.broadcast_to(leaf, batch + rest))
             return lambda own, common: own[t]
         if math.prod(lead) == 1:
             shared.append(leaf.reshape(rest))

@@ -174,11 +174,18 @@ def _for_each_token(
 
 def densely(function: Callable[..., Any], *arguments: Any) -> Any:
     """Calls the function with each head's logits stored."""
-    return function(*_map_heads(lambda x: x.aligned()._prepared()._dense(), arguments))
+    return function(*map_heads(lambda x: x.aligned()._prepared()._dense(), arguments))
 
 
 def tiled(function: Callable[..., Any], arguments: tuple[Any, ...], batch: Shape) -> Tiling:
     """The call in which the function gets each head as a tile's `Categorical`."""
+    return tiled_heads(
+        lambda *tile: function(*map_heads(LinearCategorical._dense, tile)), arguments, batch
+    )
+
+
+def tiled_heads(function: Callable[..., Any], arguments: tuple[Any, ...], batch: Shape) -> Tiling:
+    """The call in which the function gets each argument cut to a tile."""
 
     def align(path: Any, x: Any) -> Any:
         is_distribution = isinstance(x, Distribution)
@@ -189,12 +196,10 @@ def tiled(function: Callable[..., Any], arguments: tuple[Any, ...], batch: Shape
             raise ValueError(
                 f"arguments{jax.tree_util.keystr(path)} has shape {shape}, but the tokens have "
                 f"shape {batch}. Put the tokens on its leading axes, with size 1 along one where "
-                "it repeats, as x[:, None] does. If all tokens share it, close over it."
+                "it repeats, as x[:, None] does. If all tokens share it, close over it. "
+                "A random key must come from jax.random.key."
             )
         return x
-
-    def on_tile(*tile: Any) -> Any:
-        return function(*_map_heads(LinearCategorical._dense, tile))
 
     aligned = jax.tree.map_with_path(
         align, arguments, is_leaf=lambda x: isinstance(x, Distribution)
@@ -202,14 +207,15 @@ def tiled(function: Callable[..., Any], arguments: tuple[Any, ...], batch: Shape
     if any(map(_stacked, heads(aligned))):
         raise ValueError("This is a batch of heads, each with its own kernel. Use jax.vmap.")
     most = min(x._tokens_to_a_tile() for x in heads(aligned))
-    return tiling(on_tile, _map_heads(LinearCategorical._prepared, aligned), batch, most)
+    return tiling(function, map_heads(LinearCategorical._prepared, aligned), batch, most)
 
 
 def _is_head(x: Any) -> bool:
     return isinstance(x, LinearCategorical)
 
 
-def _map_heads(function: Callable[[LinearCategorical], Any], tree: Any) -> Any:
+def map_heads(function: Callable[[LinearCategorical], Any], tree: Any) -> Any:
+    """Applies a function to the heads in a tree."""
     return jax.tree.map(lambda x: function(x) if _is_head(x) else x, tree, is_leaf=_is_head)
 
 

@@ -31,7 +31,8 @@ def is_built_in(q: Any) -> bool:
 def replace_padding(q: Any, x: Array, kept: Array) -> Array:
     """`x`, with a point of each row's own support where `kept` is False.
 
-    `kept` has the shape of `q.log_prob(x)`.
+    `kept` has the shape of `q.log_prob(x)`. Padding that the kept observations read, as under an
+    autoregressive `q`, stays as it is.
     """
     events = len(q.event_shape) if hasattr(q, "event_shape") else max(x.ndim - kept.ndim, 0)
     event, axes = x.shape[x.ndim - events :], tuple(range(-events, 0))
@@ -42,9 +43,21 @@ def replace_padding(q: Any, x: Array, kept: Array) -> Array:
     def choose(mask: Array, first: Array, second: Array) -> Array:
         return jnp.where(jnp.expand_dims(mask, axes), first, with_rank(second, x.ndim))
 
-    def usable(points: Array) -> Array:
+    def scores(points: Array) -> Array:
         with warnings.catch_warnings(action="ignore"):  # NumPyro warns of each point that fails.
-            return kept | jnp.isfinite(q.log_prob(points))
+            return constant(q.log_prob(points))
+
+    def unread(points: Array) -> Array:
+        return (~kept | jnp.isclose(scores(points), given, 1e-5, 1e-6, equal_nan=True)).all()
+
+    def usable(points: Array) -> Array:
+        return stays | jnp.isfinite(scores(points))
+
+    # On the edge of a support a finite log-probability may have no gradient, so floats that are
+    # valid go too. A NaN shows whether they are read, even through a coefficient that is 0.
+    given = scores(x)
+    edges = unread(choose(kept, x, jnp.full_like(x, jnp.nan))) if is_float(x) else jnp.array(False)
+    stays = kept | (jnp.isfinite(given) & ~edges)
 
     def search(points: Array) -> Array:
         """Rows have supports of their own, so try q's draws, the padding, and round numbers."""
@@ -58,13 +71,13 @@ def replace_padding(q: Any, x: Array, kept: Array) -> Array:
         return constant(lax.scan(attempt, points, jnp.asarray(guesses, x.dtype))[0])
 
     real = x[jnp.unravel_index(jnp.argmax(kept), kept.shape)]
-    points = constant(choose(kept, x, jnp.where(kept.any(), real, jnp.ones_like(real))))
+    points = constant(choose(stays, x, jnp.where(kept.any(), real, jnp.ones_like(real))))
     found = usable(points).all()
     if is_concrete(found):
         points = points if found else search(points)
     else:
         points = lax.cond(found, lambda points: points, search, points)
-    return choose(kept, x, constant(points))
+    return choose(stays | ~unread(points), x, constant(points))
 
 
 def _draws(q: Any) -> list[Array]:

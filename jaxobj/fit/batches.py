@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxobj._core.rows import rows_of
+
 
 class Shuffle(NamedTuple):
     """The endless sequence of rows that a key stands for, and how far it has been read."""
@@ -56,7 +58,7 @@ def scan_batches(
         def one_batch(state: Any, slot: Array) -> tuple[Any, Any]:
             def take() -> tuple[Any, Any]:
                 chosen = lax.dynamic_slice_in_dim(queue, starts[slot], size)
-                batch = jax.tree.map(lambda x: _take_rows(x, chosen) if jnp.ndim(x) else x, data)
+                batch = rows_of(data, rows, chosen)
                 return advance(state, done + slot, batch)
 
             blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(take)[1])
@@ -72,13 +74,3 @@ def scan_batches(
     (state, *_), (records, taken) = lax.scan(one_epoch, start, epochs)
     places = jnp.nonzero(taken, size=steps)
     return state, jax.tree.map(lambda x: x[places], records)
-
-
-def _take_rows(x: Array, chosen: Array) -> Array:
-    """x[chosen]. On an explicit mesh the rows stay sharded, if the shards divide them."""
-    layout = jax.typeof(x).sharding
-    if not any(layout.spec):
-        return x[chosen]
-    if len(chosen) % (len(x) // layout.shard_shape(x.shape)[0]):
-        layout = layout.update(spec=jax.sharding.PartitionSpec(None, *tuple(layout.spec)[1:]))
-    return x.at[chosen].get(out_sharding=layout)

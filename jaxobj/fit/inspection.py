@@ -85,6 +85,8 @@ def _experiment(optimizer: Any, ones: PyTree) -> Behaviour:
     def update(weight: Any, gradient: Any, state: optax.OptState) -> tuple[PyTree, Any]:
         params, grads = optax.tree.scale(weight, ones), optax.tree.scale(gradient, ones)
         step = optax.with_extra_args_support(optimizer).update
+        if has_state(state, optax.contrib.SAMState):  # It takes no other argument.
+            return step(grads, state, params, grad_fn=lambda *_: grads)
         return step(grads, state, params, value=jnp.ones((), jnp.float32))
 
     def travel(weight: Array, gradient: Array) -> Array:

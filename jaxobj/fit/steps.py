@@ -36,6 +36,11 @@ def stepper(
     # In bfloat16 a step below 1/256 of a weight would be rounded away.
     start = jax.tree.map(promote, trainable(params))
     state = optimizer.init(start)
+    if has_state(state, optax.LookaheadState):
+        raise ValueError(
+            "optax.lookahead updates a slow and a fast set of parameters, and train keeps one. "
+            "Use it in a loop of your own, with optax.LookaheadParams, or pass its inner one."
+        )
     if objective.prior is not None and has_state(state, PriorState):
         raise ValueError(
             "The objective and the optimiser both hold a prior, so it would be applied twice. Use "
@@ -71,6 +76,11 @@ def stepper(
         guard = jnp.where(jnp.isfinite(value), 1.0, jnp.nan)
         grads = jax.tree.map(lambda g: g * guard.astype(g.dtype), grads)
         extra = {"value": value, "grad": grads, "value_fn": lambda x: evaluate(x)[0]}
+        if has_state(opt_state, optax.contrib.SophiaState):
+            extra["obj_fn"] = extra["value_fn"]
+        if has_state(opt_state, optax.contrib.SAMState):  # It takes no other argument.
+            guarded = jax.grad(lambda x: guard.astype(value.dtype) * evaluate(x)[0])
+            extra = {"grad_fn": lambda x, _: guarded(x)}
         updates, opt_state = kinked_update(optimizer, grads, opt_state, x, kinks, **extra)
         return (optax.apply_updates(x, updates), opt_state), record
 

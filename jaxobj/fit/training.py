@@ -1,7 +1,7 @@
 """A fixed number of optax steps, compiled as one loop."""
 
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -12,15 +12,15 @@ from jax import Array, lax
 
 from jaxobj._core.checks import as_key, is_concrete, whole_number
 from jaxobj._core.compilation import compiled
-from jaxobj._core.data import Dataset, as_data, explaining_frames
+from jaxobj._core.data import Dataset, as_data, explaining_frames, from_frames
 from jaxobj._core.display import brief
 from jaxobj._core.progress import Progress
 from jaxobj._core.trees import merged
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj.fit.batches import Shuffle, count_rows, scan_batches
+from jaxobj.fit.resuming import advanced_by, require_state, steps_taken
 from jaxobj.fit.solution import params_of
 from jaxobj.fit.steps import Record, State, stepper
-from jaxobj.fit.updates import has_state
 from jaxobj.fit.weight_decay import require_optimizer
 from jaxobj.objectives.functions import as_objective
 from jaxobj.objectives.objective import Objective, Terms, prepared
@@ -29,7 +29,7 @@ from jaxobj.objectives.objective import Objective, Terms, prepared
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Training:
-    """What `train` returns. It unpacks as `params, opt_state, values`."""
+    """What `train` returns."""
 
     params: PyTree
     """The parameters after the last step."""
@@ -41,9 +41,6 @@ class Training:
     """The parts of each value. `terms.data` is the learning curve."""
     aux: Any
     """Each step's auxiliary output, stacked; `None` without `has_aux`."""
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.params, self.opt_state, self.values))
 
     def __repr__(self) -> str:
         curve = self.terms.data
@@ -82,7 +79,8 @@ def train(
         params: The starting point. Its floating-point leaves are trained, and come back, in
             float32 at least. The Python floats of an Equinox module are settings, and stay.
         *data: Arrays, pandas objects or trees of them, with rows on the first axis.
-        optimizer: Any optax optimiser.
+        optimizer: An optax optimiser. It gets the extra arguments of a line search, of SAM and
+            of Sophia. `optax.lookahead`, which has two sets of parameters, is refused.
         steps: The number of steps.
         sample_weight: A weight for each observation.
         batch_size: Rows to a step; by default all. The rows are shuffled anew each epoch, and a
@@ -91,7 +89,8 @@ def train(
         key: If given, the objective gets a fresh `key=` at each step, as for dropout.
         opt_state: The state to resume from. With the same keys, two runs end as one long run does.
         first_step: The steps already taken, which decide the next batches and keys. By default
-            it is the count in `opt_state`. An optimiser that keeps none, such as SGD, needs it.
+            it is the count in `opt_state`. An optimiser that does not count every step, such as
+            SGD or `optax.MultiSteps`, needs it.
         has_aux: Whether a plain function returns `(value, aux)`. An objective knows that itself.
         progress: Whether to show a progress bar, with the data term.
 
@@ -101,7 +100,8 @@ def train(
         3.000
     """
     require_optimizer(optimizer)
-    objective, params = as_objective(objective, "objective", has_aux), params_of(params)
+    objective = as_objective(objective, "objective", has_aux)
+    params = from_frames(params_of(params), "params")
     steps = whole_number(steps, "steps", 0)
     key = None if key is None else as_key(key, "key")
     order = jax.random.key(0) if shuffle_key is None else as_key(shuffle_key, "shuffle_key")
@@ -113,7 +113,10 @@ def train(
             weights = jnp.broadcast_to(weights, (count_rows(data), *weights.shape[1:]))
         size = size if size < count_rows((data, weights)) else None
 
-    first = _first_step(first_step, opt_state, size is not None or key is not None)
+    first = 0 if first_step is None else whole_number(first_step, "first_step", 0)
+    counted = first_step is None and opt_state is not None and (size is not None or key is not None)
+    if counted:
+        first = steps_taken(opt_state)
     shuffle = None
     if size is not None:
         shuffle = Shuffle(order, *map(jnp.asarray, divmod(first * size, count_rows(data))))
@@ -126,6 +129,8 @@ def train(
         jax.effects_barrier()
     if is_concrete(values) and not np.isfinite(values).all():
         _blame_data(objective, params, data, weights, _keywords(key, 0))
+    if counted:
+        trained = advanced_by(trained, steps_taken(state) - first, steps)
     return Training(merged(trained, params), state, values, terms, aux)
 
 
@@ -145,11 +150,12 @@ def _train(
     shown: bool,
 ) -> tuple[State, Record, Array]:
     keywords = _keywords(key, 0)
-    dataset = prepared(objective, params, *dataset, **keywords), dataset[1]
+    dataset = prepared(objective, params, *dataset, size, **keywords), dataset[1]
     share = 1.0 if size is None else size / count_rows(dataset)
     state, step = stepper(objective, params, dataset, keywords, optimizer, share)
     if opt_state is not None:
-        state = state[0], _resumed(opt_state, state[1])
+        require_state(opt_state, state[1])
+        state = state[0], opt_state
     bar = Progress(shown and steps > 0, "data", steps)
 
     def advance(state: State, index: Array, batch: Dataset = dataset) -> tuple[State, Record]:
@@ -167,32 +173,6 @@ def _train(
 
 def _keywords(key: Array | None, step: Array | int) -> dict[str, Any]:
     return {} if key is None else {"key": jax.random.fold_in(key, step)}
-
-
-def _first_step(given: int | None, state: optax.OptState | None, random: bool) -> Any:
-    if given is not None:
-        return whole_number(given, "first_step", 0)
-    if state is None or not random:
-        return 0
-    counts = optax.tree.get_all_with_path(state, "count")
-    if not counts or has_state(state, optax.MultiStepsState):
-        raise ValueError(
-            "This opt_state does not say how many steps were taken, so training would repeat its "
-            "first batches and keys. Pass their number as first_step=."
-        )
-    return int(counts[0][1]) if is_concrete(counts[0][1]) else counts[0][1]
-
-
-def _resumed(state: optax.OptState, fresh: optax.OptState) -> optax.OptState:
-    def layout(tree: optax.OptState) -> Any:
-        return jax.tree.structure(tree), [*map(jnp.shape, jax.tree.leaves(tree))]
-
-    if layout(state) != layout(fresh):
-        raise ValueError(
-            "opt_state is not this optimiser's state for these parameters. Pass the opt_state of "
-            "an earlier result, with its params and the same optimizer."
-        )
-    return state
 
 
 def _blame_data(

@@ -42,6 +42,11 @@ def kinked_update(
             "A schedule-free optimiser returns an average of its iterates, which an L1 term "
             "cannot hold at exact zeros. Use an optimiser with a schedule, such as optax.adam."
         )
+    if any(kinks) and has_state(state, optax.contrib.SAMState):
+        raise ValueError(
+            "SAM takes its gradient at a nearby point, where an L1 term's exact zeros are lost. "
+            "Use the optimiser inside it, or a Gaussian prior."
+        )
     leaves, structure = jax.tree.flatten(params)
 
     def each(function: Callable[..., Any], *trees: PyTree) -> PyTree:

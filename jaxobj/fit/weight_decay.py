@@ -62,6 +62,14 @@ def with_prior(
         log_density = density.smooth_part(params) if smooth else density(params)
         return -log_density * share.astype(log_density.dtype)
 
+    def pulled(grads: PyTree, params: PyTree) -> PyTree:
+        return jax.tree.map(
+            lambda moved, g, more: g + more.astype(g.dtype) if moved and g is not None else g,
+            jax.tree.unflatten(jax.tree.structure(params), floating(params)),
+            grads,
+            jax.grad(lambda x: penalty(merged(x, params), smooth=True))(trainable(params)),
+        )
+
     def init(params: PyTree) -> PriorState:
         state = optimizer.init(params)
         if has_state(state, PriorState):
@@ -86,15 +94,13 @@ def with_prior(
                 names = extra.keys() & inspect.signature(loss).parameters
                 own = functools.partial(loss, **{name: extra[name] for name in names})
                 extra["value"], grads = jax.value_and_grad(own)(params)
-        pull = jax.grad(lambda x: penalty(merged(x, params), smooth=True))(trainable(params))
         if "value" in extra:
             extra["value"] = extra["value"] + penalty(params)
-        grads = jax.tree.map(
-            lambda moved, g, more: g + more.astype(g.dtype) if moved and g is not None else g,
-            jax.tree.unflatten(jax.tree.structure(params), floating(params)),
-            grads,
-            pull,
-        )
+        if gradient := extra.get("grad_fn"):  # SAM steps by the gradient that this gives it.
+            extra["grad_fn"] = lambda x, *rest: pulled(gradient(x, *rest), x)
+        if function := extra.get("obj_fn"):
+            extra["obj_fn"] = lambda x: function(x) + penalty(x, smooth=True)
+        grads = pulled(grads, params)
         kinks = scale_kinks(density.kinks(params), share)
         updates, inner = kinked_update(optimizer, grads, state.inner, params, kinks, **extra)
         return updates, PriorState(inner)

@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxobj._core.checks import require_one_index
-from jaxobj._core.data import without_padding
+from jaxobj._core.data import explaining_frames, from_frames
 from jaxobj._core.derivatives import divide_or_zero
 from jaxobj._core.integers import refuse_integer_starts
+from jaxobj._core.padding import without_padding
+from jaxobj._core.rows import rows_of
 from jaxobj._core.trees import floating
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import Value
@@ -81,16 +83,14 @@ class Objective(Value, abc.ABC):
     def __call__(
         self, params: PyTree, *data: Any, sample_weight: ArrayLike | None = None, **kwargs: Any
     ) -> Any:
-        _check_indexes(data, sample_weight)
-        value, aux = self.evaluate(params, data, sample_weight, kwargs, smooth=False)
-        return (value, aux) if self.has_aux else value
+        terms, aux = self._called(params, data, sample_weight, kwargs)
+        return (terms.total, aux) if self.has_aux else terms.total
 
     def terms(
         self, params: PyTree, *data: Any, sample_weight: ArrayLike | None = None, **kwargs: Any
     ) -> Terms:
-        """The value as `.data`, `.penalty` and `.constant`, each with its own digits."""
-        _check_indexes(data, sample_weight)
-        return self.split(params, data, sample_weight, kwargs, smooth=False)[0]
+        """The value as `.data`, `.penalty` and `.constant`, each rounded on its own."""
+        return self._called(params, data, sample_weight, kwargs)[0]
 
     def evaluate(
         self,
@@ -120,6 +120,16 @@ class Objective(Value, abc.ABC):
     def kinks(self, params: PyTree) -> Kinks:
         return [None] * len(jax.tree.leaves(params))
 
+    def _called(
+        self, params: PyTree, data: tuple[Any, ...], weights: Any, kwargs: dict[str, Any]
+    ) -> tuple[Terms, Any]:
+        """`split`, of arguments as a user passes them."""
+        named = {f"data{jax.tree_util.keystr(k)}": x for k, x in jax.tree.leaves_with_path(data)}
+        require_one_index(named | {"sample_weight": weights})
+        params, weights = from_frames(params, "params"), from_frames(weights, "sample_weight")
+        with explaining_frames(data):
+            return self.split(params, from_frames(data, "data"), weights, kwargs, smooth=False)
+
 
 def trainable_kinks(objective: Objective, params: PyTree) -> Kinks:
     """The objective's kinks, for the floating leaves alone."""
@@ -132,18 +142,30 @@ def prepared(
     params: PyTree,
     data: tuple[Any, ...],
     weights: Array | None,
+    batch_size: int | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The data as a fit should see them, after refusing an integer start."""
+    """The data as a fit should see them, after refusing an integer start.
+
+    The objective is evaluated on at most `batch_size` rows at a time.
+    """
     kwargs |= {"count": 1.0} if objective.is_per_observation else {}
 
-    def value(params: PyTree, data: tuple[Any, ...]) -> Array:
-        return objective.evaluate(params, data, weights, kwargs, smooth=True)[0]
+    def whole(params: PyTree, data: tuple[Any, ...], weights: Array | None = weights) -> Terms:
+        return objective.split(params, data, weights, kwargs, smooth=True)[0]
 
-    refuse_integer_starts(lambda params: value(params, data), params)
-    return without_padding(lambda data: value(params, data), data, weights)
+    def data_term(params: PyTree, data: tuple[Any, ...]) -> Array:
+        if batch_size is None or weights is None:
+            return whole(params, data).data
 
+        rows = len(weights)
 
-def _check_indexes(data: tuple[Any, ...], sample_weight: ArrayLike | None) -> None:
-    named = {f"data{jax.tree_util.keystr(path)}": x for path, x in jax.tree.leaves_with_path(data)}
-    require_one_index(named | {"sample_weight": sample_weight})
+        @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+        def of_batch(first: Array) -> Array:
+            chosen = (first + jnp.arange(batch_size)) % rows
+            return whole(params, *rows_of((data, weights), rows, chosen)).data
+
+        return lax.map(of_batch, jnp.arange(0, rows, batch_size)).sum()
+
+    refuse_integer_starts(lambda params: whole(params, data).total, params)
+    return without_padding(data_term, params, data, weights)

@@ -32,7 +32,7 @@ def regularized_objective(
         loss: Returns a scalar. It is handed `sample_weight` only when one is given.
         penalty: `l2_penalty()`, `l1_penalty()` or any function of the parameters.
         alpha: The weight of the penalty.
-        has_aux: Whether `loss` returns `(scalar, aux)`.
+        has_aux: Whether `loss` returns `(scalar, aux)`. An objective knows that itself.
 
     Examples:
         >>> from jaxobj import l2_penalty, mse
@@ -57,7 +57,7 @@ class RegularizedObjective(Objective):
         self.loss = as_objective(loss, "loss", has_aux)
         self.penalty = as_pytree(penalty, "penalty")
         self.alpha = NON_NEGATIVE.parameter(alpha, "alpha")
-        self.has_aux = has_aux
+        self.has_aux = has_aux or self.loss.has_aux
         if self.alpha.ndim:
             raise ValueError(f"alpha has shape {self.alpha.shape}. Pass one; use vmap for many.")
 

@@ -1,5 +1,6 @@
 """Data and starting points as users have them."""
 
+import datetime
 from typing import NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ import pytest
 
 import jaxobj
 from jaxobj import fit
-from jaxobj._core.data import as_data, without_padding
+from jaxobj._core.data import as_data
 from jaxobj._core.integers import refuse_integer_starts
 
 
@@ -24,24 +25,65 @@ def test_pandas_rows_in_another_order_are_refused():
     assert as_data((x, x.a, x.a[1:]), x.a)[0][2].shape == (2,)
 
 
-@pytest.mark.parametrize("fill", [np.nan, np.inf, 1e30, 99999])
-def test_training_leaves_out_a_row_of_zero_weight(fill):
-    objective = jaxobj.mle_objective(lambda w, x, y: jaxobj.Poisson(log_rate=w * x).log_prob(y))
-    data, options = (np.array([1, fill, 1]), [2, 7, 4]), {"optimizer": optax.sgd(0.2), "steps": 99}
-    found = fit.train(objective, 0.0, *data, sample_weight=[1, 0, 1], **options)
-    np.testing.assert_allclose(found.params, np.log(3), rtol=1e-5)
+def outside_column(kind, values):
+    if kind in ("polars", "pyarrow"):
+        library = pytest.importorskip(kind)
+        return library.Series(values) if kind == "polars" else library.array(values)
+    if "pyarrow" in kind:
+        pytest.importorskip("pyarrow")
+    return pd.Series(values, dtype=kind)
 
 
-def test_a_row_of_zero_weight_that_others_read_stays():
-    x, weights = jnp.array([100.0, 1.0, 2.0]), jnp.array([0, 1, 1])
+KINDS = ["Float64", "double[pyarrow]", "category", "object", "polars", "pyarrow"]
 
-    def kept(function):
-        def value(data):
-            return jaxobj.weighted_mean(0 * function(data[0]), sample_weight=weights)
 
-        return without_padding(value, (x,), weights)[0][0]
+@pytest.mark.parametrize("kind", KINDS)
+def test_any_column_serves_as_a_parameter_as_data_and_as_a_start(kind):
+    plain = np.array([1.0, 2.5, 4.0])
+    column = outside_column(kind, plain.tolist())
+    objective = jaxobj.mle_objective(lambda w, x, y: jaxobj.Normal(w * x, 1.0).log_prob(y))
+    calls = [
+        lambda x: jaxobj.Normal(loc=x, scale=x).log_prob(x),
+        lambda x: jaxobj.Empirical(x, sample_weight=x).mean,
+        lambda x: jaxobj.mse(x, plain[::-1], sample_weight=x),
+        lambda x: jaxobj.gaussian_prior(loc=x, scale=x)(x),
+        lambda x: jax.grad(objective)(0.5, x, x, sample_weight=x),
+        lambda x: objective(x, x, x),
+        lambda x: fit.train(objective, x, x, x, optimizer=optax.sgd(0.1), steps=2).params,
+    ]
+    for call in calls:
+        np.testing.assert_array_equal(call(column), call(plain))
 
-    assert (kept(jnp.cumsum), kept(jnp.sin)) == (100, 2)
+
+@pytest.mark.parametrize("kind", [*KINDS, "Int64", "boolean"])
+def test_a_missing_value_is_nan(kind):
+    column = outside_column(kind, [True if kind == "boolean" else 1, None])
+    np.testing.assert_array_equal(as_data((column,), None)[0][0], [1, np.nan])
+
+
+@pytest.mark.parametrize("kind", ["Int64", "int64[pyarrow]", "category", "object", "polars"])
+def test_the_integers_of_a_frame_are_exact(kind):
+    columns = {name: outside_column(kind, [2**24 + 1, 3]) for name in "ab"}
+    frame = (pytest.importorskip("polars") if kind == "polars" else pd).DataFrame(columns)
+    assert as_data((frame,), None)[0][0].tolist() == [[2**24 + 1] * 2, [3, 3]]
+
+
+@pytest.mark.parametrize("value", ["02139", datetime.date(2020, 1, 1), datetime.timedelta(1)])
+@pytest.mark.parametrize("library", ["pandas", "polars", "pyarrow"])
+def test_text_and_dates_are_refused_in_any_column_or_frame(library, value):
+    module = pytest.importorskip(library)
+    frame = (module.table if library == "pyarrow" else module.DataFrame)({"x": [1.0], "y": [value]})
+    for given in (frame, frame["y"], np.array([1.0, value], object)):
+        with pytest.raises(TypeError, match="Encode text and dates as numbers"):
+            jaxobj.weighted_mean(given)
+
+
+def test_a_direct_call_says_how_to_use_a_frames_columns_by_name():
+    frame = pd.DataFrame({"age": [1.0, 2.0]})
+    for read in (lambda x: x["age"], lambda x: x.age):
+        objective = jaxobj.mle_objective(lambda w, x, read=read: w * read(x))
+        with pytest.raises(TypeError, match=r"dict\(frame\)"):
+            objective(1.0, frame)
 
 
 class Pair(NamedTuple):

@@ -251,8 +251,7 @@ def test_the_terms_of_each_step_add_up_and_keep_their_own_digits():
     np.testing.assert_allclose(step.terms(start, X, LABELS), np.add(want, [0, N * 1e-18, 0]) / N)
     result = fit.train(objective, start, X, LABELS, optimizer=SGD, steps=3)
     np.testing.assert_allclose([x[0] for x in result.terms], np.divide(want, N))
-    _, _, values = result
-    np.testing.assert_allclose(sum(result.terms), values)
+    np.testing.assert_allclose(sum(result.terms), result.values)
     assert repr(result).startswith("Training(params=<dict of 4 numbers>, data term: 0.693147 -> ")
 
 
@@ -272,3 +271,72 @@ def test_batches_of_a_penalised_sum_stand_for_all_the_rows():
     objective = jaxobj.regularized_objective(jaxobj.mle_objective(gaussian), jaxobj.l2_penalty(), N)
     options = {"optimizer": optax.sgd(0.2 / N), "steps": 60, "batch_size": 10}
     assert fit.train(objective, 0.0, np.full(N, 4.0), **options).params == pytest.approx(2)
+
+
+def resumed(optimizer, **told):
+    def run(w, steps, **options):
+        options |= {"optimizer": optimizer, "steps": steps, "batch_size": 4}
+        return fit.train(lambda w, x: jnp.square(w - x).mean(), w, np.arange(20.0), **options)
+
+    half = run(0.0, 12)
+    return run(half.params, 6, opt_state=half.opt_state, **told).params, run(0.0, 18).params
+
+
+def every_other_step(inner):
+    def update(grads, state, params=None):
+        new = inner.update(grads, state[1], params)
+        return new[0], (~state[0], optax.tree.where(state[0], new[1], state[1]))
+
+    return optax.GradientTransformation(lambda x: (jnp.array(True), inner.init(x)), update)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optax.chain(optax.sgd(0.1), optax.contrib.reduce_on_plateau()),
+        optax.chain(optax.apply_every(10), optax.sgd(0.01)),
+        optax.apply_if_finite(optax.adam(0.1), 3),
+        every_other_step(optax.adam(0.1)),
+    ],
+    ids=["plateau", "apply_every", "apply_if_finite", "a wrapper of the user's"],
+)
+@pytest.mark.slow
+def test_a_count_that_is_not_the_step_is_not_taken_for_it(optimizer):
+    with pytest.raises(ValueError, match="first_step="):
+        resumed(optimizer)
+    np.testing.assert_allclose(*resumed(optimizer, first_step=12), rtol=1e-12)
+
+
+@pytest.mark.slow
+def test_the_step_is_found_behind_a_count_that_is_not_it():
+    optimizer = optax.chain(optax.apply_every(5), fit.with_prior(optax.adam(0.1), jnp.cos, 20))
+    np.testing.assert_allclose(*resumed(optimizer), rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", ["sam", "opaque sam", "sophia"])
+@pytest.mark.parametrize("prior", [False, True])
+def test_optimisers_with_extra_arguments_take_the_steps_of_a_loop_by_hand(name, prior):
+    def loss(w):
+        return jnp.cosh(w - jnp.arange(2.0)).sum()
+
+    def whole(w):
+        return loss(w) + prior * (w @ w) / 2
+
+    optimizer, extra = optax.contrib.sophia(0.1, weight_decay=0.0), {"obj_fn": whole}
+    if "sam" in name:
+        optimizer = optax.contrib.sam(optax.sgd(0.1), optax.sgd(0.05), opaque_mode=name != "sam")
+        extra = {"grad_fn": lambda w, _: jax.grad(whole)(w)}
+
+    def step(_, carry):
+        updates, state = optimizer.update(jax.grad(whole)(carry[0]), carry[1], carry[0], **extra)
+        return carry[0] + updates, state
+
+    start = jnp.full(2, 2.0, float)
+    want = jax.lax.fori_loop(0, 4, step, (start, optimizer.init(start)))[0]
+    ours = fit.with_prior(optimizer, lambda w: -(w @ w) / 2, 1) if prior else optimizer
+    np.testing.assert_allclose(fit.train(loss, start, optimizer=ours, steps=4).params, want)
+
+
+def test_lookahead_is_refused():
+    with pytest.raises(ValueError, match="a loop of your own"):
+        fit.train(jnp.square, 1.0, optimizer=optax.lookahead(SGD, 5, 0.5), steps=1)

@@ -110,3 +110,14 @@ def test_idle_devices_cost_no_memory():
     assert jax.device_count() == 4
     assert mib(kl, (1024, 32768), (1024, 32768)) < 32  # Each input is 128 MiB.
     assert mib(head, (64, 32768), (4096, 64)) < 64
+
+
+@KINDS
+@pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])
+def test_the_gradient_in_a_closed_over_scalar_that_is_not_on_the_mesh(kind, wrap):
+    mesh, (hidden, kernel, _, y), bonus = make_mesh(kind, rows=4), ARGUMENTS, 0.3
+    want = jax.grad(lambda bonus: plain(hidden, kernel, bonus, y)[0])(bonus)
+    hidden, y = jax.device_put((hidden, y), NamedSharding(mesh, P("rows")))
+    gradient = wrap(jax.grad(lambda bonus, hidden, y: streamed(hidden, kernel, bonus, y)[0]))
+    with jax.set_mesh(mesh):
+        assert_same(gradient(bonus, hidden, y), want)

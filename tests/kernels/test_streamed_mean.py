@@ -273,3 +273,52 @@ def test_one_token_no_tokens_and_heads_out_of_vmap():
 def test_mistakes_are_named(function, arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         streamed_mean(function, *arguments)
+
+
+def test_labels_that_are_closed_over_are_refused():
+    labels, q = jnp.array([0, 1]), LinearCategorical(np.eye(2), 5 * np.eye(2))
+    with pytest.raises(ValueError, match="among the arguments"):
+        streamed_mean(lambda q: -q.log_prob(labels), q, sample_weight=[0, 1])
+
+
+RARE = (np.arange(LABELS.size) == 40).reshape(BATCH)
+
+
+@pytest.mark.parametrize(
+    ("change", "advantage"),
+    [
+        (lambda a: a - a.mean(), ADVANTAGE),
+        (lambda a: a - a.mean(), RARE),
+        (lambda a: a - a.max(), 0 * OLD),
+        (jnp.cumsum, OLD),
+        (lambda a: a / len(a), OLD),
+        (lambda a: jnp.asarray(OLD).ravel()[: len(a)], OLD),
+        (lambda a: jax.random.normal(jax.random.key(0), a.shape), OLD),
+    ],
+    ids=["centred", "a rare reward", "zeros", "causal", "by size", "closed over", "a closed key"],
+)
+@pytest.mark.slow
+def test_a_function_that_couples_its_tokens_is_refused(change, advantage):
+    def each(q, labels, advantage):
+        return change(advantage) * q.log_prob(labels)
+
+    with pytest.raises(ValueError, match="treat its tokens independently"):
+        streamed_mean(each, head(kernel=0 * KERNEL), LABELS, advantage, sample_weight=KEPT | RARE)
+
+
+def test_under_jit_a_coupling_gives_nan_even_through_a_factor_of_zero():
+    def loss(factor):
+        return streamed_mean(lambda q, a: factor * (a - a.mean()) * q.log_normalizer, head(), OLD)
+
+    assert np.isnan(jax.jit(jax.value_and_grad(loss))(0.0)).all()
+
+
+@pytest.mark.slow
+def test_each_tile_gets_its_own_key_and_is_still_checked():
+    def draws(q, key):
+        return q.log_normalizer, q.sample(key)
+
+    q, key = head(np.zeros((256, 1)), np.zeros((1, 50_257))), jax.random.key(0)
+    assert len(np.unique(streamed_mean(draws, q, key, has_aux=True)[1])) > 250
+    with pytest.raises(ValueError, match="independently"):
+        streamed_mean(lambda q, key: jnp.cumsum(q.sample(key)), head(), key)

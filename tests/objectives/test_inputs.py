@@ -184,3 +184,27 @@ def test_one_weight_for_each_image_counts_each_of_its_pixels():
     assert step(0.0, values, sample_weight=weights > 2) == 8.5
     with pytest.raises(ValueError, match=r"size 1, as w\[:, None\]"):
         jaxobj.weighted_mean(values, sample_weight=np.ones(3))
+
+
+class Autoregressive:
+    """Each observation is normal about a multiple of the one before."""
+
+    def __init__(self, factor):
+        self.factor = factor
+
+    def log_prob(self, x):
+        return jax.scipy.stats.norm.logpdf(x, self.factor * jnp.roll(x, 1))
+
+
+@pytest.mark.parametrize("dtype", [float, int])
+@pytest.mark.parametrize("factor", [0.0, 0.5])
+def test_a_target_of_zero_weight_that_the_others_read_stays(factor, dtype):
+    x = np.array([7, 1, 2], dtype)
+    got = jax.grad(lambda a: nll(Autoregressive(a), x, sample_weight=[0, 1, 1]))(factor)
+    assert got == pytest.approx((7 * (7 * factor - 1) + factor - 2) / 2)
+
+
+def test_a_penalty_round_an_objective_returns_its_aux():
+    inner = jaxobj.mle_objective(lambda w, y: (-w * y, "aux"), has_aux=True)
+    objective = jaxobj.regularized_objective(inner, jaxobj.l2_penalty(), 1.0)
+    assert objective(2.0, np.ones(3)) == (8, "aux")
