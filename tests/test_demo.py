@@ -13,14 +13,15 @@ def python(code):
 def test_every_agreement_holds_and_the_figure_is_saved(tmp_path, capsys):
     assert demo.main(["--figure", str(tmp_path / "figure.png")]) == 0
     lines = capsys.readouterr().out.splitlines()
-    assert sum(line.endswith("agrees") for line in lines) == 6
-    (adamw,) = (line for line in lines if line.endswith("ends elsewhere"))
-    assert float(adamw.split()[-3]) > 0.1
+    assert sum(line.endswith("agrees") for line in lines) == 10
+    missed = [float(line.split()[-3]) for line in lines if line.endswith("ends elsewhere")]
+    assert len(missed) == 2 and min(missed) > 0.1
     assert (tmp_path / "figure.png").read_bytes().startswith(b"\x89PNG")
 
 
 def test_a_failed_agreement_is_a_failed_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(demo, "weight_decay", lambda: ("", [], {"SGD": [1.0] * demo.STEPS}))
+    monkeypatch.setattr(demo, "adamw", lambda: ("", [], {}))
     monkeypatch.setattr(demo, "regression", lambda: ("", [demo.Row("lasso", 1e-3, False)]))
     assert demo.main(["--figure", str(tmp_path / "figure.png")]) == 1
     assert "FAILED" in capsys.readouterr().out

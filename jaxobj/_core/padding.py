@@ -101,7 +101,7 @@ def _unread(trial: Callable[[Array, Array], tuple[Array, PyTree]], present: Arra
         finite = jnp.stack([jnp.isfinite(x).all() for x in jax.tree.leaves(gradient)]).all()
         return (accepted | (new & taken), jnp.where(taken | opening, finite, usable)), None
 
-    order = np.stack([np.zeros(present.shape, bool), *candidates])
+    order = jnp.asarray(np.stack([np.zeros(present.shape, bool), *candidates]))
     return lax.scan(attempt, (present & no, no), order)[0][0]
 
 

@@ -50,7 +50,7 @@ def couples_rows(score: Callable[[Array], PyTree], count: int, *, random: bool =
         if is_float(apart):
             typical = jnp.where(jnp.isfinite(together), jnp.abs(together), 0).mean()
             same = jnp.isclose(apart, expected, tolerance, tolerance * typical, equal_nan=True)
-        return (compared & ~same.all(tuple(range(2, same.ndim)))).any()
+        return jnp.any(compared & ~same.all(tuple(range(2, same.ndim))))
 
     results = score(np.arange(count, dtype=np.int32)), lax.map(score, chosen.astype(np.int32))
     flags = jax.tree.map(differs, *lax.stop_gradient(results))

@@ -1,6 +1,7 @@
 """Fitting: optax training, a solver with an honest verdict, and priors as weight decay."""
 
 from jaxobj.fit._solver.status import ConvergenceWarning, Status
+from jaxobj.fit.adamw import implied_prior
 from jaxobj.fit.comparison import Comparison, compare_weight_decay
 from jaxobj.fit.minimization import minimize
 from jaxobj.fit.solution import Solution
@@ -15,6 +16,7 @@ __all__ = [
     "Training",
     "compare_weight_decay",
     "from_l2_coefficient",
+    "implied_prior",
     "minimize",
     "to_l2_coefficient",
     "train",

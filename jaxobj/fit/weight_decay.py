@@ -36,7 +36,7 @@ def with_prior(
 
     The gradient of −log p(params)/num_data is added before `optimizer` sees the gradient, and
     so before momentum or Adam's scaling. Decoupled decay (AdamW, Lion) adds it afterwards, and
-    ends somewhere else. With full batches, L1 terms end in exact zeros.
+    ends somewhere else: see `implied_prior`. With full batches, L1 terms end in exact zeros.
 
     Wrap the whole chain. A transformation chained outside, such as clipping, cannot be seen from
     here, and moves the point where training ends. Only accumulation (`optax.MultiSteps`) goes
@@ -112,7 +112,8 @@ def to_l2_coefficient(prior: Prior, num_data: ArrayLike) -> Array:
     """λ = 1/(num_data·scale²): the weight decay, beside a mean NLL, that a prior stands for.
 
     Add it before the optimiser: `optax.chain(optax.add_decayed_weights(λ, prior.mask), adam)`.
-    It is not `optax.adamw`'s `weight_decay`. Only a zero-mean Gaussian of one scale has a λ.
+    It is not `optax.adamw`'s `weight_decay`, for which see `implied_prior`. Only a zero-mean
+    Gaussian of one scale has a λ.
 
     Examples:
         >>> print(f"{to_l2_coefficient(gaussian_prior(scale=0.5), num_data=100):.2f}")

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj._core.arrays import as_array, as_float, promote
-from jaxobj._core.checks import require_one_index
+from jaxobj._core.checks import require_one_index, whole_number
 from jaxobj._core.reduction import as_weights, weighted_mean
 from jaxobj._core.types import ArrayLike
 from jaxobj._special.exact import lost_to_rounding, rounded_here
@@ -45,17 +45,28 @@ def mse(
     prediction: ArrayLike,
     target: ArrayLike,
     *,
+    event_ndims: int | None = None,
     sample_weight: ArrayLike | None = None,
     count: ArrayLike | None = None,
 ) -> Array:
-    """The mean over rows of ‖prediction − target‖², reduced as by `weighted_mean`.
+    """The mean over observations of ‖prediction − target‖², reduced as by `weighted_mean`.
 
-    Rows lie on the first axis, and each row's squared errors are summed, not averaged. A target
-    that is not finite has zero gradient, so a zero weight removes its row.
+    Each observation's squared errors are summed, not averaged. A target that is not finite has zero
+    gradient, so a zero weight removes its observation.
+
+    Args:
+        prediction: Of shape (*observations, *event).
+        target: Of the same shape.
+        event_ndims: The number of last axes that are summed; by default all but the first. With 0
+            the result is the mean over all entries.
+        sample_weight: Of shape (*observations), such as a (batch, time) mask.
+        count: The divisor; by default the total weight.
 
     Examples:
         >>> print(mse([[1.0, 2.0], [0.0, 0.0]], [[0.0, 0.0], [0.0, 1.0]]))
         3.0
+        >>> print(mse([[1.0, 2.0]], [[0.0, 0.0]], event_ndims=0, sample_weight=[[True, False]]))
+        1.0
     """
     given = {"prediction": prediction, "target": target}
     require_one_index({**given, "sample_weight": sample_weight})
@@ -65,6 +76,20 @@ def mse(
             f"prediction has shape {prediction.shape} but target has shape {target.shape}. Make "
             "them equal: drop a stray axis of size 1 with x[..., 0], or add one with x[..., None]."
         )
+    rank = min(target.ndim, 1)
+    weights = None if sample_weight is None else as_array(sample_weight, "sample_weight")
+    if event_ndims is not None:
+        rank = target.ndim - whole_number(event_ndims, "event_ndims", 0)
+        if rank < 0:
+            raise ValueError(
+                f"event_ndims is {event_ndims}, but target has shape {target.shape}. Pass the "
+                "number of last axes that one observation has."
+            )
+    elif weights is not None and (axes := weights.ndim) > 1:
+        raise ValueError(
+            f"sample_weight has {axes} axes, but mse takes one weight for each row. To weight "
+            f"the first {axes} axes, pass event_ndims={max(target.ndim - axes, 0)}."
+        )
     known = jnp.isfinite(target)
     error = prediction - target
     for sign, (name, x) in zip((1, -1), given.items(), strict=True):
@@ -72,5 +97,5 @@ def mse(
             error = rounded_here(error) + sign * lost
     error = jnp.where(known, error, 0)
     squares = jnp.where(known, error * error, lax.stop_gradient(jnp.abs(target)))
-    rows = squares.sum(tuple(range(1, squares.ndim)))
+    rows = squares.sum(tuple(range(rank, squares.ndim)))
     return weighted_mean(rows, sample_weight=sample_weight, count=count)

@@ -38,7 +38,8 @@ def variational_objective(
     the draws. A leaf that the prior leaves out counts at density 1.
 
     Args:
-        loglik: As for `map_objective`.
+        loglik: As for `map_objective`. If it takes `key=`, as for dropout, each draw of the
+            parameters gives it a key of its own.
         prior: The prior over the model's parameters.
         num_samples: The draws of the parameters that each call averages over.
         has_aux: Whether `loglik` returns `(log_probs, aux)`. The first draw's aux is returned.
@@ -67,14 +68,20 @@ class _ExpectedLogLikelihood(Value):
         self.num_samples = num_samples
 
     def __call__(self, params: PyTree, *data: Any, key: Array | None = None, **kwargs: Any) -> Any:
-        log_probs, aux = self.over_draws(
-            lambda x: self.likelihood.log_probs(x, data, kwargs), params, key
-        )
+        def log_probs_at(params: PyTree, key: Array) -> tuple[Array, Any]:
+            try:
+                return self.likelihood.log_probs(params, data, kwargs | {"key": key})
+            except TypeError as error:  # A signature would not show what **kwargs is passed on to.
+                if "argument 'key'" not in str(error):
+                    raise
+            return self.likelihood.log_probs(params, data, kwargs)
+
+        log_probs, aux = self.over_draws(log_probs_at, params, key)
         mean = promote(log_probs).mean(0)
         return (mean, jax.tree.map(lambda x: x[0], aux)) if self.likelihood.has_aux else mean
 
-    def over_draws(self, function: Callable[[PyTree], Any], params: PyTree, key: Any) -> Any:
-        """The function at each draw, stacked."""
+    def over_draws(self, function: Callable[..., Any], params: PyTree, key: Any) -> Any:
+        """`function(draw, key)` at each draw, stacked."""
         if key is None:
             raise TypeError(
                 "A variational objective draws its parameters, so it needs key=. fit.train hands "
@@ -83,11 +90,9 @@ class _ExpectedLogLikelihood(Value):
         factors = _factors(params)
 
         def at_draw(key: Array) -> Any:
-            draws = [
-                q.sample(x)
-                for q, x in zip(factors, jax.random.split(key, len(factors)), strict=True)
-            ]
-            return function(merged(draws, params["loc"]))
+            *keys, own = jax.random.split(key, len(factors) + 1)
+            draws = [q.sample(x) for q, x in zip(factors, keys, strict=True)]
+            return function(merged(draws, params["loc"]), own)
 
         return jax.vmap(at_draw)(jax.random.split(as_key(key, "key"), self.num_samples))
 
@@ -106,7 +111,8 @@ class VariationalObjective(LikelihoodObjective):
         assert self.prior is not None
         factors, moments = _factors(params), self.prior.moments(params["loc"])
         if moments is None:
-            costs, constants = self.loglik.over_draws(self.prior.split, params, kwargs.get("key"))
+            split, key = self.prior.split, kwargs.get("key")
+            costs, constants = self.loglik.over_draws(lambda x, _: split(x), params, key)
             return add_up([costs.mean(), *(-entropy(q).sum() for q in factors)]), constants.mean()
         moments = [x for x, fitted in zip(moments, floating(params["loc"]), strict=True) if fitted]
         divergence = add_up(map(_divergence, factors, moments))

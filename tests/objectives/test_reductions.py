@@ -133,3 +133,25 @@ def test_a_missing_entry_of_a_nullable_pandas_array_is_nan(dtype):
     target = pd.array([3, None], dtype=dtype)
     assert np.isnan(mse([1.0, 2.0], target))
     assert mse([1.0, 2.0], target, sample_weight=~target.isna()) == 4
+
+
+@pytest.mark.parametrize("event_ndims", [0, 1, 2, 3])
+def test_mse_sums_its_event_axes_and_weights_the_others(event_ndims):
+    rng = np.random.default_rng(0)
+    prediction, target = rng.normal(size=(2, 3, 4, 2))
+    mask = rng.random((3, 4, 2)[: 3 - event_ndims]) < 0.7 if event_ndims < 3 else np.array(True)
+    want = np.square(prediction - target)[mask].sum() / mask.sum()
+    target[~mask] = np.nan
+    value, gradient = jax.value_and_grad(mse)(
+        prediction, target, event_ndims=event_ndims, sample_weight=mask
+    )
+    np.testing.assert_allclose(value, want, rtol=1e-6)
+    np.testing.assert_allclose(gradient, np.nan_to_num(prediction - target) * 2 / mask.sum(), 1e-5)
+
+
+def test_mse_names_the_event_ndims_that_a_mask_needs():
+    x = np.ones((3, 4, 2))
+    with pytest.raises(ValueError, match="event_ndims=1"):
+        mse(x, x, sample_weight=np.ones((3, 4)))
+    with pytest.raises(ValueError, match="event_ndims is 4"):
+        mse(x, x, event_ndims=4)

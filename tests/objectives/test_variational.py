@@ -75,3 +75,15 @@ def test_batches_add_up_and_a_leaf_with_no_prior_counts_at_density_one():
 def test_mistakes_are_named(params, options, message):
     with pytest.raises((TypeError, ValueError), match=message):
         variational_objective(loglik, PRIOR)(params, Y, **options)
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_likelihood_with_dropout_gets_a_key_for_each_draw(wrapped):
+    def model(w, x, *, key):
+        return jaxobj.Normal(w * x * jax.random.bernoulli(key, 0.25), 1.0)
+
+    loglik = jaxobj.log_likelihood(model)
+    given = loglik if wrapped else lambda *arguments, **options: loglik(*arguments, **options)
+    elbo = jaxobj.variational_objective(given, jaxobj.gaussian_prior(scale=1.0), num_samples=4000)
+    terms = elbo.terms({"loc": 2.0, "log_scale": 0.0}, np.ones(1), [0.0], key=jax.random.key(0))
+    assert terms.data == pytest.approx(0.25 * 5 / 2 + np.log(2 * np.pi) / 2, abs=0.1)
