@@ -18,7 +18,7 @@ LAYERS = [
     "priors",
     "objectives",
     "extend",
-    "_curvature",
+    "_solver",
     "fit",
     "posterior",
     "__init__",

@@ -1,131 +1,116 @@
-"""Compiles a call on the user's behalf, and keeps the result under its program.
+"""Compiles a call on the user's behalf, and reuses the executable if the program is the same.
 
 `jax.jit` knows a function by its identity. It would miss a captured value that has changed, and
-compile again for each new `lambda`. Here every call traces the user's code as it is now.
+compile again for each new `lambda`. Here each call traces the user's code as it is now, and the
+traced program is the key to the cache.
 
-JAX remembers its conversion of a NumPy array for as long as any trace holds that conversion,
-even after the array or the precision has changed. So nothing kept here may hold one.
+Under a transformation nothing is cached, since JAX may yet apply derivative rules that the traced
+program does not show.
 """
 
 import functools
-import gc
 import threading
-import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import ClosedJaxpr, Jaxpr
 
 from jaxobj._core.arrays import as_array, is_float
 from jaxobj._core.checks import is_concrete
-from jaxobj._core.programs import digest, fingerprint
+from jaxobj._core.programs import evaluate, fingerprint, forwarded_inputs, trace
 from jaxobj._core.trees import settings
 
 CAPACITY = 64
-"""Entries kept, of which a program takes one or two. A solver's holds about 10 MiB, and 200 of the
-65,530 memory maps that Linux allows."""
+"""Executables kept. A large one holds 10 MiB, and 200 of Linux's 65,530 memory maps."""
 
 
-class Trace(NamedTuple):
-    """A call as a program. It runs on the arrays that the code captured, then on its inputs."""
+class Program:
+    """`function(*arguments)`, traced now, and ready to run on other values of the same shapes.
 
-    jaxpr: Jaxpr
-    captured: list[Any]
-    inputs: list[Any]
-    outputs: Any  # a tree of shapes and dtypes
-
-
-def compiled(
-    function: Callable[..., Any], witness: Callable[..., Any] | None = None
-) -> Callable[..., Any]:
-    """Like `jax.jit`, where the arrays and floats among the positional arguments are traced.
-
-    Args:
-        function: Traced by each call, unless there is a witness. Keywords must be hashable.
-        witness: A short function of the same arguments, which runs all the user's code that
-            `function` does and takes its gradient, so that custom rules show. While its program,
-            its captured values and the keywords stay the same, `function` is not traced again.
+    Its inputs are the arrays and floats among the arguments. Every other leaf is fixed.
     """
 
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        leaves, structure = jax.tree.flatten(arguments)
+        arrays = _as_inputs(arguments)
+        fixed = [x if array is None else None for x, array in zip(leaves, arrays, strict=True)]
+
+        def flat(*inputs: Any) -> Any:
+            rest = iter(inputs)
+            return function(*structure.unflatten(next(rest) if x is None else x for x in fixed))
+
+        inputs = [x for x in arrays if x is not None]
+        self.jaxpr, self.captured, self.outputs = trace(flat, inputs)
+        self.is_plain = is_concrete((self.captured, inputs)) and not under_jit()
+        """Whether the call is outside every JAX transformation."""
+        self._structure = jax.tree.structure(self.outputs)
+        config: Any = jax.config
+        is_debugging = config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
+        self._is_cached = self.is_plain and not is_debugging
+        self._executables: dict[Hashable, Callable[..., Any]] = {}
+        self._forwarded = forwarded_inputs(self.jaxpr)
+
+    def __call__(self, inputs: Sequence[Any], optimized: bool = True) -> Any:
+        """Runs the program on `inputs_of(arguments)`.
+
+        Code that is not `optimized` compiles in half the time, and runs up to five times slower.
+        """
+        given, computed = [*self.captured, *inputs], iter(())
+        if None in self._forwarded:
+            places = tuple(x.sharding if self._is_cached and _is_placed(x) else None for x in given)
+            if places not in self._executables:
+                self._executables[places] = self._compile(given, places, optimized)
+            computed = iter(self._executables[places](*given))
+        results = (next(computed) if i is None else given[i] for i in self._forwarded)
+        return self._structure.unflatten(results)
+
+    def _compile(self, given: list[Any], places: Hashable, optimized: bool) -> Callable[..., Any]:
+        split = len(self.captured)
+
+        def program(*given: Any) -> list[Any]:
+            """It leaves out the outputs that are its own inputs, which XLA would copy."""
+            results = evaluate(jaxpr, given[:split], *given[split:])
+            return [x for x, i in zip(results, forwarded, strict=True) if i is None]
+
+        jaxpr, forwarded = self.jaxpr, self._forwarded
+        if not self._is_cached:
+            return jax.jit(program)
+        options: Any = None if optimized else {"xla_backend_optimization_level": 0}
+        key = fingerprint(jaxpr), places, optimized, _configuration.eval_shape()
+        return _CACHE.get(key, lambda: jax.jit(program).lower(*given).compile(options))
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `jax.jit`, but each call is traced. Keywords are static."""
+
     @functools.wraps(function)
-    def call(*arguments: Any, **options: Hashable) -> Any:
-        seen = None
-        if witness is not None and not under_jit():
-            seen = trace(functools.partial(witness, **options), *arguments)
-        return run(function, arguments, options, seen)
+    def call(*arguments: Any, **options: Any) -> Any:
+        program = Program(functools.partial(function, **options), *arguments)
+        # JAX may read a NumPy array in place, after we return, so it gets a copy.
+        results = program([x.copy() if type(x) is np.ndarray else x for x in inputs_of(arguments)])
+        return jax.tree.map(lambda x: x if isinstance(x, Array) else jax.device_put(x), results)
 
     return call
 
 
-def run(
-    function: Callable[..., Any],
-    arguments: tuple[Any, ...],
-    options: dict[str, Any],
-    witness: Trace | None,
-    optimized: bool = True,
-) -> Any:
-    """A call of a `compiled` function, for a caller that has the witness's trace already.
-
-    Code that is not `optimized` compiles in about half the time, and runs five times slower.
-    """
-    bound = functools.partial(function, **options)
-    flat, inputs = _on_arrays(bound, arguments)
-    if under_jit():
-        return jax.jit(flat)(*inputs)
-    if witness is None or not is_concrete(witness.captured):
-        whole = trace(bound, *arguments)
-        return _execute(_program(whole, optimized), whole.outputs, whole.captured, inputs)
-
-    digests = tuple(map(digest, witness.captured))
-    key = (
-        (function, *options.items()),
-        _layout([*witness.captured, *inputs]),
-        (fingerprint(witness.jaxpr), digests, jax.tree.structure(witness.outputs)),
-    )
-
-    def prepare() -> tuple[Any, ...]:
-        whole = trace(bound, *arguments)
-        # An array that the witness captures too is fetched from there, and not kept alive here.
-        places = dict(zip(digests, range(len(digests)), strict=True))
-        sources = [places.get(digest(x), x) for x in whole.captured]
-        return _program(whole, optimized), whole.outputs, sources
-
-    program, outputs, sources = _CACHE.get(key, prepare)
-    captured = [witness.captured[x] if type(x) is int else x for x in sources]
-    return _execute(program, outputs, captured, inputs)
-
-
-def trace(function: Callable[..., Any], *arguments: Any) -> Trace:
-    """Traces a call afresh, whatever JAX remembers of the function."""
-    flat, inputs = _on_arrays(function, arguments)
-    closed, outputs = jax.make_jaxpr(flat, return_shape=True)(*inputs)
-    conversions = [weakref.ref(x) for x in closed.consts if isinstance(x, np.ndarray)]
-    captured = [x if isinstance(x, Array) else np.array(x) for x in closed.consts]
-    jaxpr = ClosedJaxpr(closed.jaxpr, [None] * len(captured)).jaxpr
-    del flat, closed
-    for generation in (1, 2):  # They are often part of a cycle of closures.
-        if any(conversion() is not None for conversion in conversions):
-            gc.collect(generation)
-    return Trace(jaxpr, captured, inputs, outputs)
-
-
-def traced_leaves(tree: Any) -> list[Any]:
+def inputs_of(arguments: Any) -> list[Any]:
     """The leaves that enter a program as its inputs."""
-    return _on_arrays(lambda _: None, (tree,))[1]
+    return [x for x in _as_inputs(arguments) if x is not None]
 
 
 def under_jit() -> bool:
     """Whether a program is being traced, so that even an operation on constants is deferred."""
-    return not is_concrete(jax.lax.iota(np.int32, 1))
+    return not is_concrete(jax.device_put(np.int32(0)))
 
 
 class _Cache:
-    """Forgets whatever has gone unused longest."""
+    """Forgets whatever has gone unused longest.
+
+    It holds executables and no jaxprs, which may hold JAX's conversions of NumPy arrays.
+    """
 
     def __init__(self) -> None:
         self.entries: OrderedDict[Hashable, Any] = OrderedDict()
@@ -145,59 +130,30 @@ class _Cache:
 _CACHE = _Cache()
 
 
-def _program(whole: Trace, optimized: bool) -> Callable[..., Any]:
-    jaxpr, arguments = whole.jaxpr, (whole.captured, whole.inputs)
-    key = fingerprint(jaxpr), optimized, _layout([*whole.captured, *whole.inputs])
-
-    def program(captured: list[Any], inputs: list[Any]) -> list[Any]:
-        return jax.core.eval_jaxpr(jaxpr, captured, *inputs)  # pyright: ignore[reportAttributeAccessIssue]
-
-    if is_concrete(arguments):
-        options: Any = None if optimized else {"xla_backend_optimization_level": 0}
-        return _CACHE.get(key, lambda: jax.jit(program).lower(*arguments).compile(options))
-    # A transformation may call on custom rules, which hold their own copy of what they captured.
-    digests = tuple(digest(x) for x in whole.captured if is_concrete(x))
-    return _CACHE.get((key, digests), lambda: jax.jit(program))
+@jax.tree_util.register_static
+class _Token:
+    """Equal only to itself."""
 
 
-def _layout(arrays: list[Any]) -> Hashable:
-    """What an executable depends on, besides its program."""
-    concrete = is_concrete(arrays)
-    places = [x.sharding if concrete and getattr(x, "committed", False) else None for x in arrays]
-    home = jax.config.values["jax_default_device"], jax.sharding.get_abstract_mesh()
-    return concrete, jnp.result_type(float), *home, *places, *map(jax.typeof, arrays)
+@jax.jit
+def _configuration() -> _Token:
+    """A key for JAX's settings: it is traced again for each that bears on compiling."""
+    return _Token()
 
 
-def _execute(
-    program: Callable[..., Any], outputs: Any, captured: list[Any], inputs: list[Any]
-) -> Any:
-    results = program(captured, inputs)
-    if is_concrete(results) and any(isinstance(x, np.ndarray) for x in inputs):
-        jax.block_until_ready(results)  # JAX may read a NumPy array in place, after we return.
-    return jax.tree.unflatten(jax.tree.structure(outputs), results)
+def _is_placed(x: Any) -> bool:
+    return getattr(x, "committed", False)
 
 
-def _on_arrays(
-    function: Callable[..., Any], arguments: tuple[Any, ...]
-) -> tuple[Callable[..., Any], list[Any]]:
-    """The call as a new function of its traced leaves alone, and those leaves."""
-    leaves, structure = jax.tree.flatten(arguments)
-    arrays = [
-        None if kept else _traced(x) for x, kept in zip(leaves, settings(arguments), strict=True)
-    ]
-    static = [x if array is None else None for x, array in zip(leaves, arrays, strict=True)]
-
-    def flat(*inputs: Any) -> Any:
-        remaining = iter(inputs)
-        return function(*structure.unflatten(next(remaining) if x is None else x for x in static))
-
-    return flat, [x for x in arrays if x is not None]
+def _as_inputs(arguments: Any) -> list[Any]:
+    """Each leaf as an input of compiled code, or `None` if it is static."""
+    pairs = zip(jax.tree.leaves(arguments), settings(arguments), strict=True)
+    return [None if is_setting else _as_input(leaf) for leaf, is_setting in pairs]
 
 
-def _traced(leaf: Any) -> Any:
-    """The leaf as an argument of compiled code, or `None` if it is static."""
+def _as_input(leaf: Any) -> Any:
     if isinstance(leaf, np.ndarray):
-        return leaf.view()
+        return leaf.view()  # JAX would reuse its conversion of the same object.
     if isinstance(leaf, Array | np.generic | float):
         return leaf
     if hasattr(leaf, "tocsr"):

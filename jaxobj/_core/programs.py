@@ -1,13 +1,18 @@
-"""Questions about a traced program: whether it equals another, and what flows where in it."""
+"""Traced programs: making and running one, whether two are equal, and what flows where in one.
 
+This is the only file that looks inside JAX's jaxprs, so check it first when a JAX release breaks
+something.
+"""
+
+import gc
 import hashlib
 import weakref
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.extend.core import ClosedJaxpr, Jaxpr, Literal  # pyright: ignore[reportPrivateImportUsage]
 
 from jaxobj._core.checks import is_concrete
 
@@ -17,6 +22,32 @@ _RULES = frozenset(
     {"jvp_jaxpr_fun", "fwd_jaxpr_thunk", "bwd", "out_trees", "rule", "computation", "policy"}
 )
 _FINGERPRINTS: weakref.WeakKeyDictionary[Jaxpr, Hashable] = weakref.WeakKeyDictionary()
+
+evaluate = jax.core.eval_jaxpr  # pyright: ignore[reportAttributeAccessIssue]
+"""`evaluate(jaxpr, captured, *inputs)` runs a program, and returns the list of its outputs."""
+
+
+def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Jaxpr, list[Any], Any]:
+    """The program of a new function, the arrays that it captures, and the shapes of its outputs.
+
+    JAX remembers its conversion of a NumPy array for as long as anything holds that conversion,
+    even after the array or the precision has changed. So the results hold copies.
+    """
+    closed, outputs = jax.make_jaxpr(lambda *x: function(*x), return_shape=True)(*inputs)
+    conversions = [weakref.ref(x) for x in closed.consts if isinstance(x, np.ndarray)]
+    captured = [x if isinstance(x, jax.Array) else np.array(x) for x in closed.consts]
+    jaxpr = ClosedJaxpr(closed.jaxpr, [None] * len(captured)).jaxpr
+    del closed
+    for generation in (1, 2):  # The conversions are often part of a cycle of closures.
+        if any(conversion() is not None for conversion in conversions):
+            gc.collect(generation)
+    return jaxpr, captured, outputs
+
+
+def forwarded_inputs(jaxpr: Jaxpr) -> list[int | None]:
+    """For each output, its place among the captured arrays and inputs if it is one of them."""
+    places: dict[Any, int] = {x: i for i, x in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+    return [None if isinstance(x, Literal) else places.get(x) for x in jaxpr.outvars]
 
 
 def fingerprint(jaxpr: Jaxpr) -> Hashable:
@@ -31,7 +62,7 @@ def fingerprint(jaxpr: Jaxpr) -> Hashable:
 
         def read(atoms: Sequence[Any]) -> Hashable:
             return tuple(
-                (x.aval, digest(x.val)) if isinstance(x, Literal) else numbers[x] for x in atoms
+                (x.aval, _digest(x.val)) if isinstance(x, Literal) else numbers[x] for x in atoms
             )
 
         parts = [define(jaxpr.constvars), define(jaxpr.invars)]
@@ -42,7 +73,7 @@ def fingerprint(jaxpr: Jaxpr) -> Hashable:
     return _FINGERPRINTS[jaxpr]
 
 
-def digest(value: Any) -> Hashable:
+def _digest(value: Any) -> Hashable:
     """Equal for two arrays only if they hold the same now. A tracer's equals no other."""
     if not is_concrete(value) or not getattr(value, "is_fully_addressable", True):
         return object()
@@ -100,7 +131,7 @@ def coarsest_eps(jaxpr: Jaxpr, marked: Sequence[bool]) -> float:
     return min(max(float(jax.numpy.finfo(x).eps) for x in floats), float(np.finfo(np.float32).eps))
 
 
-def entries(jaxpr: Jaxpr) -> float:
+def largest_array(jaxpr: Jaxpr) -> float:
     """The size of the largest array, as a measure of the work. A loop's is not known."""
     steps = list(equations(jaxpr))
     if any(step.primitive.name in ("scan", "while") for step in steps):
@@ -139,11 +170,11 @@ def _inner_programs(step: Any) -> list[Jaxpr]:
 
 def _setting(value: Any) -> Hashable:
     if isinstance(value, ClosedJaxpr):
-        return fingerprint(value.jaxpr), tuple(map(digest, value.consts))
+        return fingerprint(value.jaxpr), tuple(map(_digest, value.consts))
     if isinstance(value, Jaxpr):
         return fingerprint(value)
     if isinstance(value, tuple | list):
         return tuple(map(_setting, value))
     if isinstance(value, np.ndarray | jax.Array):
-        return digest(value)
+        return _digest(value)
     return value if isinstance(value, Hashable) else object()

@@ -1,4 +1,4 @@
-"""A progress bar that a compiled loop can drive."""
+"""A progress bar that a compiled loop, or one on the host, can drive."""
 
 from typing import Any
 
@@ -16,7 +16,9 @@ class Progress:
 
     def report(self, step: Array, figure: Array) -> None:
         """Shows the step and a figure. With a known total, only about 200 reports reach Python."""
-        if self.shown:
+        if self.shown and not isinstance(figure, Array):
+            self._draw(step, figure)
+        elif self.shown:
             every = max(1, (self.total or 0) // 200)
             lax.cond(
                 step % every == 0,
@@ -31,7 +33,9 @@ class Progress:
 
     def close(self, step: Array, figure: Array) -> None:
         """Shows the last step and ends the bar."""
-        if self.shown:
+        if self.shown and not isinstance(figure, Array):
+            self._finish(step, figure)
+        elif self.shown:
             jax.debug.callback(self._finish, step, figure)
 
     def _open(self) -> Any:

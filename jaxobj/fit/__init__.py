@@ -1,6 +1,6 @@
 """Fitting: optax training, a solver with an honest verdict, and priors as weight decay."""
 
-from jaxobj.fit._solver.status import ConvergenceWarning, Status
+from jaxobj._solver.status import ConvergenceWarning, Status
 from jaxobj.fit.adamw import implied_prior
 from jaxobj.fit.comparison import Comparison, compare_weight_decay
 from jaxobj.fit.minimization import minimize

@@ -1,5 +1,7 @@
 """`minimize`: from a user's objective to a solution with a verdict."""
 
+import functools
+import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -11,20 +13,19 @@ import optax
 from jax import Array
 
 from jaxobj._core.checks import POSITIVE, is_concrete, whole_number
-from jaxobj._core.compilation import Trace, compiled
-from jaxobj._core.data import as_data, explaining_frames
 from jaxobj._core.trees import merged
 from jaxobj._core.types import ArrayLike, PyTree
-from jaxobj._curvature.precision import caller_dtypes, narrowed, precisely
-from jaxobj.fit._solver import thresholds as limits
-from jaxobj.fit._solver.stages import Task, solve_now, solve_traced, task_witness
-from jaxobj.fit._solver.status import ConvergenceWarning, Status
-from jaxobj.fit.bounds import as_bounds
-from jaxobj.fit.solution import Solution, cause, params_of
+from jaxobj._solver.causes import cause
+from jaxobj._solver.entry import Outcome, Task, run
+from jaxobj._solver.flat import Layout
+from jaxobj._solver.newton import Newton
+from jaxobj._solver.problem import Problem, default_tol
+from jaxobj._solver.stages import MAX_STEPS, Solver
+from jaxobj._solver.status import ConvergenceWarning, Status
+from jaxobj.fit.optax_method import OptaxMethod
+from jaxobj.fit.solution import Solution, params_of
 from jaxobj.fit.weight_decay import require_optimizer
 from jaxobj.objectives.functions import as_objective
-
-_solve_traced = compiled(solve_traced, task_witness)
 
 
 def minimize(
@@ -68,46 +69,45 @@ def minimize(
         >>> print(minimize(lambda w: jnp.cosh(w - 3.0), 0.0, bounds=(None, 2.0)).params)
         2.0
     """
+    if not isinstance(max_steps, Array):
+        max_steps = min(
+            whole_number(MAX_STEPS if max_steps is None else max_steps, "max_steps", 0), 2**30
+        )
+    if isinstance(objective, jax.stages.Wrapped) and not inspect.ismethod(objective):
+        objective = getattr(
+            objective, "__wrapped__", objective
+        )  # Its cache hides what it captures.
+    function, params = as_objective(objective, "objective"), params_of(params)
+    layout, integer, method = Layout(params), jnp.result_type(int), Newton
+    if tol is not None:
+        checked = POSITIVE.parameter(tol, "tol")
+        tol = tol if isinstance(tol, float) else checked
     if optimizer is not None:
         require_optimizer(optimizer)
-    if not isinstance(max_steps, Array):
-        max_steps = (
-            limits.MAX_STEPS if max_steps is None else whole_number(max_steps, "max_steps", 0)
-        )
-    limit = np.int32(min(max_steps, 2**30)) if isinstance(max_steps, int) else max_steps
-    if isinstance(objective, jax.stages.Wrapped):  # Its cache would hide what it captures now.
-        objective = getattr(objective, "__wrapped__", objective)
-    function, params = as_objective(objective, "objective"), params_of(params)
-    dtypes, integer = caller_dtypes(params), jnp.result_type(int)
-    widest = np.result_type(*jax.tree.leaves(dtypes))
-    if tol is None and optimizer is not None:
-        # Most optimisers cannot reach a precision that their caller did not ask for.
-        tol = max(limits.default_tol(float(np.finfo(x).eps)) for x in jax.tree.leaves(dtypes))
+        method = functools.partial(OptaxMethod, optimizer)
+        if tol is None:  # Most optimisers cannot reach a precision that nobody asked for.
+            tol = max(default_tol(float(np.finfo(x).eps)) for x in layout.dtypes)
 
-    def convert() -> Task:
-        bound = None if tol is None else POSITIVE.parameter(tol, "tol")
-        box = as_bounds(bounds, params)
-        return Task(params, function, *as_data(data, sample_weight), box, optimizer, limit, bound)
-
-    def compute(task: Task, seen: Trace | None) -> Solution:
-        if seen is None:
-            fitted, value, report = _solve_traced(task, progress=progress)
-            return Solution(merged(fitted, params), value, *report[1:4])
-        fitted, value, report = solve_now(task, seen, progress)
+    def solve(problem: Problem) -> Outcome:
+        report = Solver(problem, max_steps, tol, method, progress).solve_with_derivatives()
+        value = problem.value(report.x)
+        figures = value, report.steps, report.residual, report.status
+        dtypes = layout.dtype, integer, layout.dtype, integer
         found = Solution(
-            merged(jax.tree.map(narrowed, fitted, dtypes), params),
-            *map(narrowed, (value, *report[1:4]), (widest, integer, widest, integer)),
+            layout.unravel(report.x), *(x.astype(t) for x, t in zip(figures, dtypes, strict=True))
         )
-        status = Status(int(report.status))
-        found.cause = cause(task, merged(fitted, task.params), status, report.blame)
-        return found
+        if not problem.on_host:
+            return Outcome(found)
+        found = jax.device_put(found)
+        found.cause = cause(problem, report)
+        is_final = report.status in (Status.CONVERGED, Status.OUT_OF_STEPS)
+        return Outcome(
+            found, report.x, report.diagonal, report.status == Status.CONVERGED, is_final
+        )
 
-    def trusted(found: Solution) -> bool:
-        return int(found.status) in (Status.CONVERGED, Status.OUT_OF_STEPS)
-
-    with explaining_frames(data):
-        given = params, function, data, sample_weight, bounds, limit, tol
-        found = precisely(given, convert, task_witness, compute, trusted)
+    fitted = run(solve, Task(function, params, data, sample_weight, bounds), (max_steps, tol))
+    found = fitted._replace(params=merged(fitted.params, params))
+    found.cause = fitted.cause
     if progress:
         jax.effects_barrier()
     if is_concrete(found.status) and int(found.status) != Status.CONVERGED:

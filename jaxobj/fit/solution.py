@@ -1,27 +1,15 @@
-"""What `minimize` returns, and what it says of a failure."""
+"""What `minimize` returns."""
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
 from jaxobj._core.checks import is_concrete
+from jaxobj._core.data import from_frames
 from jaxobj._core.display import brief
-from jaxobj._core.labels import bad_rows, blamed
-from jaxobj._core.trees import trainable
 from jaxobj._core.types import PyTree
-from jaxobj.fit._solver.stages import Task
-from jaxobj.fit._solver.status import MESSAGES, Status
-
-_BLAME = {
-    Status.OUT_OF_STEPS: "The slope is steepest in {}.",
-    Status.STALLED: "The slope is steepest in {}.",
-    Status.NOT_FINITE: "The derivatives in {} are not finite.",
-    Status.SADDLE: "The objective falls along {}.",
-    Status.FLAT: "The plateau is along {}.",
-    Status.ILL_CONDITIONED: "The weak direction is along {}.",
-}
+from jaxobj._solver.status import MESSAGES, Status
 
 
 class _Fields(NamedTuple):
@@ -72,20 +60,5 @@ class Solution(_Fields):
 
 
 def params_of(start: PyTree) -> PyTree:
-    """A solution stands for its parameters."""
-    return start.params if isinstance(start, Solution) else start
-
-
-def cause(task: Task, params: PyTree, status: Status, blame: Array) -> str:
-    """A sentence that names the rows or the parameters behind a failure, if they are known."""
-    if status == Status.CONVERGED:
-        return ""
-    if status == Status.NOT_FINITE:
-        flat = np.concatenate([np.ravel(x) for x in jax.tree.leaves(trainable(params))])
-        if names := blamed(params, ~np.isfinite(flat)):
-            return f"The values of {names} are not finite."
-        likelihood = task.objective.likelihood
-        log_probs = likelihood and likelihood.log_probs(params, task.data, {})[0]
-        if rows := bad_rows(log_probs, task.data, task.weights):
-            return rows
-    return _BLAME[status].format(names) if (names := blamed(params, blame)) else ""
+    """A start as a tree of arrays. A solution stands for its parameters."""
+    return from_frames(start.params if isinstance(start, Solution) else start, "params")

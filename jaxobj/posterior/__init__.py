@@ -1,12 +1,12 @@
 """Past the MAP: error bars from the curvature, and hyperparameters chosen by the evidence."""
 
-from jaxobj.posterior.approximation import laplace_approximation
-from jaxobj.posterior.diagonal import fisher_diagonal
-from jaxobj.posterior.evidence import EvidenceMaximum, maximize_evidence
-from jaxobj.posterior.gaussian import LaplaceApproximation
-from jaxobj.posterior.linearization import LinearizedPosterior, linearized
-from jaxobj.posterior.summary import Summary
-from jaxobj.posterior.tuning import tune_prior
+from jaxobj.posterior.laplace.approximation import laplace_approximation
+from jaxobj.posterior.laplace.evidence import EvidenceMaximum, maximize_evidence
+from jaxobj.posterior.laplace.result import LaplaceApproximation
+from jaxobj.posterior.laplace.summary import Summary
+from jaxobj.posterior.networks.diagonal import fisher_diagonal
+from jaxobj.posterior.networks.linearization import LinearizedPosterior, linearized
+from jaxobj.posterior.networks.tuning import tune_prior
 
 __all__ = [
     "EvidenceMaximum",

@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxobj
@@ -147,3 +148,52 @@ def test_the_evidence_of_a_random_intercept_model_is_reml():
     np.testing.assert_allclose(variances, [want.scale, want.cov_re.iloc[0, 0]], rtol=1e-3)
     np.testing.assert_allclose(found.params["w"], want.fe_params, rtol=1e-4)
     np.testing.assert_allclose(found.log_evidence, want.llf, rtol=1e-6)
+
+
+def test_the_table_is_statsmodels():
+    want, scale = by_maximum_likelihood(X, Y)
+    table = pd.DataFrame(around().table(0.9, names={"w": X.columns})).set_index("name")
+    assert [*table] == ["estimate", "std_error", "z", "p_value", "lower", "upper"]
+    ends = want.conf_int(0.1).to_numpy().T / scale
+    columns = want.params / scale, want.bse / scale, want.tvalues, want.pvalues, *ends
+    np.testing.assert_allclose(table.loc[X.columns].T, columns, rtol=1e-3)
+
+
+def test_a_group_of_zero_counts_has_no_error_bars():
+    group = np.repeat(np.arange(3), 20)
+    y = np.random.default_rng(0).poisson(3, 60) * (group < 2)
+    objective = jaxobj.mle_objective(
+        jaxobj.log_likelihood(lambda w, g: jaxobj.Poisson(log_rate=w[g]))
+    )
+    with pytest.warns(fit.ConvergenceWarning, match="plateau"):
+        found = fit.minimize(objective, np.zeros(3), group, y)
+    for last in (found.params[2], -12.0, -20.0, -30.0, -60.0):
+        with pytest.raises(ValueError, match="a prior"):
+            posterior.laplace_approximation(objective, found.params.at[2].set(last), group, y)
+
+
+def test_one_cluster_with_weight_has_no_robust_errors():
+    objective = jaxobj.mle_objective(lambda m, y: jaxobj.Normal(m, 1.0).log_prob(y))
+
+    def std(groups, weights):
+        options = {"groups": groups, "sample_weight": weights}
+        return posterior.laplace_approximation(objective, 1.5, [1.0, 2, 0, 3], **options).std
+
+    with pytest.raises(ValueError, match="at least two"):
+        std([0, 0, 1, 1], [1, 1, 0, 0])
+    assert np.isnan(jax.jit(std)(np.zeros(4, int), np.ones(4)))
+
+
+def test_coxs_partial_likelihood_has_no_robust_errors():
+    def loglik(w, x):  # The rows are in the order of their events.
+        return w * x - jax.lax.cumlogsumexp(w * x, reverse=True)
+
+    objective, x = jaxobj.mle_objective(loglik), np.random.default_rng(0).normal(size=40)
+    with pytest.raises(ValueError, match="independent rows"):
+        posterior.laplace_approximation(objective, fit.minimize(objective, 0.0, x), x, robust=True)
+
+
+def test_a_propagated_threshold_falls_as_it_does_for_the_caller():
+    objective = jaxobj.mle_objective(lambda m, y: jaxobj.Normal(m, 1.0).log_prob(y))
+    found, dose = posterior.laplace_approximation(objective, 2.0, [2.0]), jnp.array([0.1, 0.2])
+    np.testing.assert_allclose(found.propagate(lambda m: m * (dose > 0.1)), [[0, 2], [0, 1]])

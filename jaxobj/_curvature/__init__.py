@@ -1,1 +1,0 @@
-"""An objective as a function of one flat vector, and its curvature."""

@@ -1,0 +1,80 @@
+"""Names the rows, the parameters or the kinks behind a plain call's failure."""
+
+import numpy as np
+
+from jaxobj._core.labels import bad_rows, blamed
+from jaxobj._solver.backend import Array
+from jaxobj._solver.flat import FlatObjective
+from jaxobj._solver.krylov import positive, pseudo_random
+from jaxobj._solver.problem import Problem
+from jaxobj._solver.stages import Report
+from jaxobj._solver.status import Status
+
+_BLAME = {
+    Status.OUT_OF_STEPS: "The gradient is largest in {}.",
+    Status.STALLED: "The gradient is largest in {}.",
+    Status.NOT_FINITE: "The derivatives in {} are not finite.",
+    Status.SADDLE: "The objective falls along {}.",
+    Status.FLAT: "The plateau is along {}.",
+    Status.ILL_CONDITIONED: "The weak direction is along {}.",
+}
+_KINKS = (
+    " The gradient jumps here, so the objective has kinks that it does not declare. For an "
+    "absolute or pinball loss, score the data with Laplace or AsymmetricLaplace, outside any vmap "
+    "or jit of your own. For other kinks, such as ReLU's, use fit.train."
+)
+
+
+def cause(problem: Problem, report: Report) -> str:
+    """A sentence on why the fit did not converge, if that is known."""
+    status = Status(int(report.status))
+    if status == Status.CONVERGED:
+        return ""
+    if status == Status.NOT_FINITE and (found := not_finite_cause(problem, report.x)):
+        return found
+    names = name_entries(problem, report.blame)
+    is_kinked = status in (Status.STALLED, Status.OUT_OF_STEPS) and has_kink(problem, report.x)
+    return _BLAME[status].format(names) * bool(names) + _KINKS * is_kinked
+
+
+def name_entries(problem: Problem, parts: Array) -> str:
+    """The parameters that have a large part in a fault."""
+    return blamed(problem.flat.initial_params, parts)
+
+
+def not_finite_cause(problem: Problem, x: Array) -> str:
+    """The parameters or the rows that are NaN or infinite, if there are any."""
+    if names := name_entries(problem, ~np.isfinite(x)):
+        return f"The values of {names} are not finite."
+    flat = problem.flat
+    log_probs = flat.objective.likelihood and problem.call(FlatObjective.log_probs, x)
+    return bad_rows(log_probs, flat.data, flat.weights)
+
+
+def has_kink(problem: Problem, x: Array) -> bool:
+    """Whether the gradient jumps near `x`.
+
+    Bisection follows the larger change in the directional derivative. A smooth function's change
+    halves with the interval, and a jump stays until the interval is lost in roundoff.
+    """
+    gradient, size = problem.point(x).gradient, positive(abs(x))
+    for direction in (np.sign(gradient) * size, pseudo_random(x, 0) * size):
+
+        def derivative(length: float, direction: Array = direction) -> float:
+            return problem.point(x + length * direction).gradient @ direction
+
+        low, high = ((length, derivative(length)) for length in (-1e-3, 1e-3))
+        changes = []
+        while high[0] - low[0] > 100 * problem.eps:
+            length = (low[0] + high[0]) / 2
+            middle = length, derivative(length)
+            left, right = abs(middle[1] - low[1]), abs(high[1] - middle[1])
+            low, high = (low, middle) if left > right else (middle, high)
+            changes.append(max(left, right))
+        # Where a change is only roundoff, it does not shrink either.
+        is_visible = changes[-1] > 1e3 * problem.eps * (
+            abs(low[1]) + abs(high[1]) + 1e3 * changes[0]
+        )
+        if is_visible and changes[-1] > 0.3 * changes[-6]:
+            return True
+    return False

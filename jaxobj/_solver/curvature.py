@@ -1,0 +1,220 @@
+"""The Hessian or the Fisher matrix of a problem's smooth part: by products, or whole."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxobj._core.reduction import as_weights, total_weight, weighted_sum
+from jaxobj._core.types import Shape
+from jaxobj._kernels.platform import is_sharded
+from jaxobj._kernels.tiles import window
+from jaxobj._solver.backend import Array, map_rows, select, stop_gradient, when, xp
+from jaxobj._solver.fisher import has_fisher, local_divergence
+from jaxobj._solver.flat import FlatObjective
+from jaxobj._solver.krylov import Product, positive, pseudo_random
+from jaxobj._solver.problem import Problem
+
+_PIECE_ENTRIES = 2**18  # observations × directions in one piece of rows: about a CPU's cache
+_BLOCK_ENTRIES = 2**23  # the same, for one block of directions over rows that cannot be split
+_LEAST_PIECE = 256  # Fewer rows would leave the products too small to run at full speed.
+_ROUGH_STRIDE = 10  # Far from the minimum, a tenth of the rows give as good a step as all.
+
+
+class Curvature:
+    """The Hessian, or with `fisher` its expectation over the observations under the model.
+
+    By default it is the Fisher matrix if the objective offers one.
+    """
+
+    def __init__(self, problem: Problem, fisher: bool | None = None) -> None:
+        self.problem, self._fisher = problem, fisher
+
+    @property
+    def fisher(self) -> bool:
+        return self.problem.ask(offers_fisher) if self._fisher is None else self._fisher
+
+    def product(self, x: Array) -> Product:
+        """The function that multiplies a vector by the curvature at `x`."""
+        if self.problem.is_small:  # One program, where a stored forward pass takes two.
+            return lambda v: self.problem.call(_product, x, v, fisher=self.fisher)
+        return self.problem.linear_map(curvature_product, x, fisher=self.fisher)
+
+    def columns(self, x: Array, indices: Array) -> Array:
+        """Those columns of the matrix, as rows."""
+        return self.problem.call(_columns, x, indices, fisher=self.fisher)
+
+    def matrix(self, x: Array, rough: Array = np.False_, basis: Array | None = None) -> Array:
+        """The curvature at `x` as a matrix, in memory that does not grow as rows × parameters.
+
+        If the rows go `in_pieces`, a `rough` matrix is estimated from some of them.
+        With a `basis` it is basis·H·basisᵀ, with the roundoff of that and not of H.
+        """
+        if self.problem.is_small:
+            matrix = map_rows(_in_basis(self.product(x), basis), np.eye(x.size))
+            return 0.5 * (matrix + matrix.T)
+        call = functools.partial(self.problem.call, fisher=self.fisher)
+        if not self.in_pieces:
+            return call(_whole_matrix, x, basis)
+        matrix = call(_matrix_by_pieces, x, basis, select(rough, *np.int32([_ROUGH_STRIDE, 1])))
+
+        def is_wrong() -> Array:
+            """Shapes cannot show a model that couples its rows, as batch norm does. This can."""
+            at, found, axes = stop_gradient((x, matrix, basis))
+            probe = pseudo_random(at, 0) * positive(abs(found.diagonal())) ** -0.5
+            error = abs(found @ probe - _in_basis(self.product(at), axes)(probe))
+            return ~(error <= self.problem.eps**0.5 * (abs(found) @ abs(probe))).all()
+
+        wrong = when(~rough, is_wrong, np.False_)
+        whole = when(wrong, lambda: call(_whole_matrix, x, basis, checkpoint=True), matrix)
+        return select(rough, xp.nan_to_num(matrix), whole)
+
+    @property
+    def in_pieces(self) -> bool:
+        """Whether there are many rows, and the log-likelihood accepts some of them at a time."""
+        has_many_rows = self.problem.flat.rows > 2 * _LEAST_PIECE and not self.problem.is_small
+        return has_many_rows and self.problem.ask(_can_split_rows)
+
+
+def offers_fisher(flat: FlatObjective, x: Array) -> bool:
+    """Whether the objective shows its model, and the model's family has a closed-form KL."""
+    return has_fisher(flat.distribution(x))
+
+
+def curvature_product(flat: FlatObjective, x: Array, *, fisher: bool) -> Product:
+    """Products with the curvature at `x`, as a pytree of what the forward pass stores."""
+    if not fisher:
+        return hessian_product(lambda step: flat.smooth(x + step), x)
+    shape = _shape(flat, x)
+    of_data, objective = _data_term(flat, x, shape, fisher), flat.objective
+    scale = _data_scale(flat, x, shape)
+    return hessian_product(
+        lambda step: scale * of_data(step) + objective.regularizer(flat.params(x + step)), x
+    )
+
+
+def hessian_product(function: Callable[[Array], Any], like: Array) -> Product:
+    """Products with the Hessian of `function` at 0."""
+    gradient = jax.grad(lambda step: jnp.asarray(function(step), like.dtype))
+    return jax.linearize(gradient, jnp.zeros_like(like))[1]
+
+
+def as_matrix(product: Product, like: Array, observations: int, basis: Array = None) -> Array:
+    """The symmetric matrix of a product, from blocks of columns that fit in a bounded memory."""
+    matrix = _some_columns(_in_basis(product, basis), like, jnp.arange(like.size), observations)
+    return 0.5 * (matrix + matrix.T)
+
+
+def _some_columns(product: Product, like: Array, indices: Array, observations: int) -> Array:
+    def column(index: Array) -> Array:
+        return product((jnp.arange(like.size) == index).astype(like.dtype))
+
+    count = len(indices)
+    blocks = -(-count // max(1, _BLOCK_ENTRIES // observations))
+    if blocks == 1:
+        return jax.vmap(column)(indices)
+    padded = jnp.resize(indices, (blocks, -(-count // blocks)))
+    return lax.map(jax.checkpoint(jax.vmap(column)), padded).reshape(-1, like.size)[:count]
+
+
+def _in_basis(product: Product, basis: Array | None) -> Product:
+    return product if basis is None else lambda v: basis @ product(v @ basis)
+
+
+def _product(flat: FlatObjective, x: Array, v: Array, *, fisher: bool) -> Array:
+    if fisher:
+        return curvature_product(flat, x, fisher=True)(v)
+    return jax.jvp(jax.grad(flat.smooth), (x,), (v,))[1]
+
+
+def _columns(flat: FlatObjective, x: Array, indices: Array, *, fisher: bool) -> Array:
+    product = curvature_product(flat, x, fisher=fisher)
+    return _some_columns(product, x, indices, math.prod(_shape(flat, x)))
+
+
+def _whole_matrix(
+    flat: FlatObjective, x: Array, basis: Array | None, *, fisher: bool, checkpoint: bool = False
+) -> Array:
+    def matrix() -> Array:
+        product = curvature_product(flat, x, fisher=fisher)
+        return as_matrix(product, x, math.prod(_shape(flat, x)), basis)
+
+    return jax.checkpoint(matrix)() if checkpoint else matrix()
+
+
+def _matrix_by_pieces(
+    flat: FlatObjective, x: Array, basis: Array | None, stride: Array, *, fisher: bool
+) -> Array:
+    """The sum over every `stride`th piece of the rows, scaled up to stand for them all."""
+    whole = _shape(flat, x)
+    count, size = whole[0], _piece_size(x, whole)
+    shape, weighted = (size, *whole[1:]), flat._replace(weights=as_weights(flat.weights, whole))
+
+    @jax.checkpoint
+    def piece(index: Array) -> Array:
+        start, fresh = window(index, size, count)
+        part, fresh = _rows(weighted, count, start, size), lax.broadcast_in_dim(fresh, shape, (0,))
+        if part.weights is not None:
+            fresh = jnp.where(fresh, part.weights, jnp.zeros_like(part.weights))
+        term = _data_term(part._replace(weights=fresh), x, shape, fisher)
+        return as_matrix(hessian_product(term, x), x, math.prod(shape), basis)
+
+    def add(total: Array, index: Array) -> tuple[Array, None]:
+        return lax.cond(index % stride == 0, lambda: total + piece(index), lambda: total), None
+
+    indices = jnp.arange(-(-count // size))
+    total = lax.scan(add, jnp.zeros((x.size, x.size), x.dtype), indices)[0]
+    used = jnp.where(indices % stride == 0, jnp.minimum(size, count - indices * size), 0).sum()
+    prior = hessian_product(lambda step: flat.objective.regularizer(flat.params(x + step)), x)
+    scale = _data_scale(flat, x, whole) * count / used.astype(x.dtype)
+    return scale * total + as_matrix(prior, x, 1, basis)
+
+
+def _data_term(flat: FlatObjective, x: Array, shape: Shape, fisher: bool) -> Product:
+    """A function of a step from `x`, whose Hessian is the weighted sum of the observations'."""
+    each = local_divergence(flat, x) if fisher else lambda step: -flat.log_probs(x + step)
+    weights = as_weights(flat.weights, shape)
+    return lambda step: weighted_sum(jnp.broadcast_to(each(step), shape), weights).astype(x.dtype)
+
+
+def _data_scale(flat: FlatObjective, x: Array, shape: Shape) -> Array:
+    count = total_weight(jnp.zeros(shape, x.dtype), as_weights(flat.weights, shape))
+    return flat.objective.scale(count).astype(x.dtype)
+
+
+def _shape(flat: FlatObjective, x: Array) -> Shape:
+    """The shape of the observations."""
+    if flat.objective.likelihood is None:
+        return (flat.rows,)
+    return jax.eval_shape(lambda x: flat.log_probs(x), x).shape
+
+
+def _piece_size(x: Array, shape: Shape) -> int:
+    return max(_LEAST_PIECE, _PIECE_ENTRIES // (x.size * math.prod(shape[1:])))
+
+
+def _can_split_rows(flat: FlatObjective, x: Array) -> bool:
+    if flat.objective.likelihood is None or is_sharded(flat.data, flat.weights, x):
+        return False
+    shape = _shape(flat, x)
+    size = _piece_size(x, shape)
+    try:
+        return shape[0] > 2 * size and _shape(_rows(flat, shape[0], 0, size), x) == (
+            size,
+            *shape[1:],
+        )
+    except (TypeError, ValueError, IndexError, AssertionError):
+        return False  # A shape does not fit, as when the model closes over some of the rows.
+
+
+def _rows(flat: FlatObjective, count: int, start: Array, size: int) -> FlatObjective:
+    def cut(x: Any) -> Any:
+        return lax.dynamic_slice_in_dim(x, start, size) if jnp.shape(x)[:1] == (count,) else x
+
+    data, weights = jax.tree.map(cut, (flat.data, flat.weights))
+    return flat._replace(data=data, weights=weights)

@@ -1,0 +1,172 @@
+"""The way into the solver: converts the arguments, picks the precision, and runs the work.
+
+A plain call works in float64, so that raw columns need no setting from the user. That is a changed
+copy of the problem: a comparison may fall the other way, and a random draw is another. So its
+result stands only if the user's own function, in the user's precision, has the same gradient.
+"""
+
+import copy
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxobj._core.arrays import is_float
+from jaxobj._core.checks import is_concrete
+from jaxobj._core.compilation import compiled, inputs_of, under_jit
+from jaxobj._core.data import as_data, explaining_frames
+from jaxobj._core.trees import settings
+from jaxobj._core.types import PyTree
+from jaxobj._kernels.platform import has_float64
+from jaxobj._solver.backend import Array
+from jaxobj._solver.bounds import as_bounds
+from jaxobj._solver.flat import FlatObjective
+from jaxobj._solver.problem import Point, Problem, exact_products
+
+WIDE_ENTRIES = 2**24
+"""Data of more entries, 128 MiB in float64, are tried in the caller's precision first."""
+
+_CHEAP_CHECK = 2**18  # Below this many entries, two gradients are not worth optimised code.
+
+
+class Task(NamedTuple):
+    """A call's arguments, as the user gave them."""
+
+    objective: Any
+    params: PyTree
+    data: tuple[Any, ...]
+    sample_weight: Any
+    bounds: Any = None
+    hyper: PyTree = None
+    """If given, `objective` is a function that makes an objective of it."""
+
+
+class Outcome(NamedTuple):
+    """A result in the caller's dtypes and, from a plain call, what is needed to check it."""
+
+    result: Any
+    x: Array = None  # the point that it describes
+    diagonal: Array = None  # of the curvature there
+    succeeded: Any = True
+    is_final: Any = False  # Whether a failure is one that float64 would not mend.
+    restate: Callable[[Problem], Problem] = lambda problem: problem
+    """Gives the problem that is stationary at `x`, if that is not the one at the start."""
+
+
+def run(compute: Callable[[Problem], Outcome], task: Task, others: Any = None) -> Any:
+    """The result of `compute(problem)`: on the host in a plain call, and otherwise traced.
+
+    `others` holds the further arguments that `compute` closes over, which may be tracers.
+    """
+    with explaining_frames(task.data), np.errstate(all="ignore"):
+        if not under_jit() and is_concrete((task, others)):
+            # This trace must come first. Where a jitted function of the user's captures a NumPy
+            # array, JAX keeps its first conversion, and one to float64 would break their code.
+            own = _problem(task)
+            if own.is_plain:
+                with jax.debug_nans(False):  # A trial step may well overflow.
+                    return _run_on_host(compute, task, own).result
+        with exact_products():
+            return compiled(lambda: compute(_problem(task).without_padding().prepare()).result)()
+
+
+def widened(tree: Any) -> Any:
+    """The tree with its floats in float64."""
+
+    def cast(x: Any) -> Any:
+        if not is_float(x) or (
+            isinstance(x, jax.Array) and x.dtype == np.float64 and not x.weak_type
+        ):
+            return x
+        if isinstance(x, jax.Array) and x.committed:
+            return x.astype(np.float64)
+        return jax.device_put(np.asarray(x, np.float64))  # On the host nothing has to be compiled.
+
+    leaves, structure = jax.tree.flatten(tree)
+    pairs = zip(leaves, settings(tree), strict=True)
+    return structure.unflatten(x if is_setting else cast(x) for x, is_setting in pairs)
+
+
+def if_it_traces(make: Callable[[], Any]) -> Any:
+    """`make()`, or `None` if the user's code mixes in float32 where JAX allows no mixing."""
+    try:
+        return make()
+    except (TypeError, ValueError, FutureWarning):
+        return None
+
+
+def _problem(task: Task, cast: Callable[[Any], Any] = lambda tree: tree) -> Problem:
+    data = as_data(jax.tree.map(_aligned, task.data, is_leaf=_is_list), task.sample_weight)
+    bounds = as_bounds(task.bounds, task.params)
+    *arguments, bounds = cast((task.objective, task.params, *data, task.hyper, bounds))
+    return Problem(FlatObjective.of(*arguments), bounds)
+
+
+def _is_list(node: Any) -> bool:
+    return isinstance(node, list)
+
+
+def _aligned(x: Any) -> Any:
+    """A large NumPy array, in memory that JAX uses in place. Its own copy is 5 times slower."""
+    if type(x) is not np.ndarray or x.dtype.kind != "f" or x.size < 2**16 or under_jit():
+        return x
+    dtype = jax.dtypes.canonicalize_dtype(x.dtype)
+    memory = np.empty(x.size * dtype.itemsize + 64, np.uint8)
+    result = np.ndarray(x.shape, dtype, memory, offset=-memory.ctypes.data % 64)
+    result[...] = x
+    return jax.device_put(result)
+
+
+def _run_on_host(compute: Callable[[Problem], Outcome], task: Task, own: Problem) -> Outcome:
+    own = own.without_padding()
+    if all(x == np.float64 for x in own.flat.layout.dtypes) or not has_float64():
+        return compute(own.prepare())
+
+    def in_float64() -> Outcome | None:
+        with jax.enable_x64(True):
+            wide = if_it_traces(lambda: _problem(task, widened))
+            if wide is None or wide.eps > np.finfo(np.float64).eps:
+                return None  # The user's code does not follow its inputs into float64.
+            wide = wide.without_padding().prepare()
+            found = compute(wide)
+        points = [wide.start, found.x] if found.succeeded else [wide.start]
+        checker = copy.copy(own)
+        checker.optimized &= own.entries > _CHEAP_CHECK
+        pair = found.restate(checker), found.restate(wide)
+        return found if all(_agree(*pair, x, found) for x in points) else None
+
+    captured = own.program(FlatObjective.value_and_grad, own.start).captured
+    if sum(map(np.size, (*inputs_of(own.flat), *captured))) <= WIDE_ENTRIES:
+        return in_float64() or compute(own.prepare())
+    found = compute(own.prepare())
+    return found if found.succeeded or found.is_final else in_float64() or found
+
+
+def _agree(own: Problem, wide: Problem, x: Array, found: Outcome) -> bool:
+    """Whether the two precisions give the same gradient at `x`, to float32's roundoff.
+
+    Data that came in float64 are exact there, so a difference that their rounding explains is none.
+    """
+    theirs = own.point(x)
+    if not theirs.finite:  # Far from the solution, float32 may overflow.
+        return x is not found.x
+    with jax.enable_x64(True):
+        return any(
+            _is_same_gradient(wide, theirs, ours(theirs.x), found.diagonal)
+            for ours in (wide.point, wide.point_on_rounded_inputs)
+        )
+
+
+def _is_same_gradient(problem: Problem, theirs: Point, ours: Point, diagonal: Array) -> bool:
+    """Roundoff comes from the value's terms, the gradient's own size, and the position."""
+    limits, root = np.finfo(np.float32), np.sqrt(diagonal)
+    known = root > 0
+    sizes = abs(ours.value) ** 0.5, *abs(ours.gradient / root)[known], np.linalg.norm(root * ours.x)
+    share = (50 + problem.flat.rows**0.5) * limits.eps  # A longer sum has more roundoff.
+    allowed = share * np.max(sizes) * root + limits.tiny / limits.eps
+    # Where the curvature is 0 or was not measured, both must agree that nothing pulls.
+    rate = 0 if problem.region is None else problem.region.rate
+    pulled = (problem.subgradient(ours) == 0) & (abs(problem.subgradient(theirs)) > share * rate)
+    differs = np.where(known, abs(theirs.gradient - ours.gradient) > allowed, pulled)
+    return bool(ours.finite and not differs.any())

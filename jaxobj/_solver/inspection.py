@@ -1,0 +1,181 @@
+"""What the verdict knows about the last point: the Hessian's weakest direction, and the error.
+
+All of it uses the true Hessian, since the Fisher matrix sees neither a saddle nor a kink.
+Curvatures are in units that give the matrix a diagonal of 1.
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxobj._solver.backend import ZERO, Array, norm, repeat, when, while_loop, xp
+from jaxobj._solver.curvature import Curvature
+from jaxobj._solver.forms import Form
+from jaxobj._solver.krylov import Solve, positive
+from jaxobj._solver.loop import Stop
+from jaxobj._solver.probes import Probes, Profile
+from jaxobj._solver.quadratic import MatrixFree, ScaledHessian
+from jaxobj._solver.stationarity import GRADIENT_ROUNDOFF, SIGNIFICANT, allowed_error
+from jaxobj._solver.status import Status
+
+UNSEEN = 1e-4
+"""A random vector has less than this in a given direction once in ten thousand draws."""
+REFINEMENTS = 12
+"""Each at least halves a vector's part in directions that are not singular: to `UNSEEN` in all."""
+
+
+class Weakest(NamedTuple):
+    """The state of an inverse iteration for the eigenvector of the smallest eigenvalue."""
+
+    direction: Array
+    remainder: Array  # the norm of what is left of the random vector
+    curvature: Array
+    null_rounds: Array = ZERO  # rounds in a row whose product was nothing but roundoff
+    rounds: Array = ZERO
+
+    @property
+    def is_singular(self) -> Array:
+        """Whether the Hessian is too near 0, or negative, to hold the direction in place."""
+        return ~(self.remainder <= UNSEEN)
+
+    @property
+    def is_null(self) -> Array:
+        """Whether the Hessian is 0 in the direction, to roundoff."""
+        return self.null_rounds > 1
+
+
+class Inspection:
+    """Each property is worked out when a check first asks for it."""
+
+    def __init__(self, form: Form, stop: Stop, tol: Array) -> None:
+        self.problem, self.stop, self.point, self.tol = form.problem, stop, stop.point, tol
+        problem, x, found = form.problem, stop.point.x, stop.assessment
+        hessian, free = Curvature(problem, fisher=False).product(x), problem.free(x)
+        if problem.region is not None:  # A coordinate that only roundoff may be pinning is free.
+            doubt = (GRADIENT_ROUNDOFF * problem.eps + found.residual) * found.gradient_scale
+            free = free | (problem.region.slack(x, stop.point.gradient) <= doubt)
+        self.quadratic = form.restore(stop.curvature, hessian)
+        self.system = ScaledHessian(hessian, self.quadratic, free)
+        self.probes = Probes(problem, stop.point, self.quadratic)
+        self.shift = 4 * problem.least_damping
+        """A curvature below this is lost in the matrix's roundoff."""
+        self.is_float64 = problem.eps < 1e-12
+        stopped = stop.status
+        self.is_stationary = (stopped == Status.CONVERGED) | (stopped == Status.ILL_CONDITIONED)
+
+    @cached_property
+    def solve(self) -> Solve:
+        return self.system.solver(self.shift, UNSEEN)
+
+    @cached_property
+    def weakest(self) -> Weakest:
+        """Each round removes from a random vector the part that the Hessian holds in place.
+
+        However badly the systems are solved, the vector's part in a singular direction stays.
+        """
+        system, solve, eps = self.system, self.solve, self.problem.eps
+
+        def iterate(old: Weakest) -> Weakest:
+            image = system.product(old.direction)
+            is_null = norm(image) <= GRADIENT_ROUNDOFF * eps
+            is_enough = is_null & (old.null_rounds > 0) & self.is_float64
+            rest = old.direction - solve(xp.where(is_enough, 0, image)).solution
+            size = norm(rest)
+            return Weakest(
+                xp.where(size > 0, rest / size, old.direction),
+                old.remainder * size,
+                (old.direction * image).sum(),
+                xp.where(is_null, old.null_rounds + 1, 0),
+                old.rounds + 1,
+            )
+
+        def unfinished(state: Weakest) -> Array:
+            return (state.remainder > UNSEEN) & ~state.is_null & (state.rounds < REFINEMENTS)
+
+        wanted = self.stop.status != Status.NOT_FINITE
+        if isinstance(self.quadratic, MatrixFree):  # It is too costly just to name a failure.
+            wanted = self.is_stationary
+        start = xp.where(wanted, system.random(0), 0)
+        size = norm(start)
+        first = Weakest(start / positive(size), size, xp.ones_like(size))
+        return while_loop(unfinished, iterate, first)
+
+    @cached_property
+    def weak_direction(self) -> Array:
+        """The weakest direction, in the parameters' own units."""
+        return self.system.scale * self.weakest.direction
+
+    @cached_property
+    def may_be_symmetry(self) -> Array:
+        """Whether the weakest curvature is as small as along a level, curved valley.
+
+        In float32 many a valley with one lowest point looks like that, so none counts.
+        """
+        return (self.weakest.curvature < SIGNIFICANT * self.problem.default_tol) & self.is_float64
+
+    @cached_property
+    def profile(self) -> Profile:
+        """The objective's shape along the weakest direction."""
+        wanted = self.weakest.is_singular | self.may_be_symmetry
+        return self.probes.profile(self.weak_direction, wanted)
+
+    @cached_property
+    def falls_beyond(self) -> Array:
+        return self.probes.falls_beyond(self.stop.assessment, self.is_stationary)
+
+    @cached_property
+    def allowed_error(self) -> Array:
+        return allowed_error(self.problem, self.point, self.quadratic.diagonal, self.tol)
+
+    @cached_property
+    def plateau(self) -> Array:
+        """Each coordinate's share in a plateau that runs to infinity."""
+        unsettled = abs(self.stop.assessment.step) > self.allowed_error
+        is_redundant = self.is_stationary & self.weakest.is_null & self.profile.is_flat
+        return self.probes.plateau(unsettled, self.stop.assessment.is_stationary, is_redundant)
+
+    @cached_property
+    def l1_terms_are_level(self) -> Array:
+        """Whether they are constant along the weakest direction. Roundoff cannot hide theirs."""
+        if (region := self.problem.region) is None:
+            return np.True_
+        each = self._l1_gradient() * self.weak_direction
+        largest = region.rate.max() * abs(self.weak_direction).max()
+        return abs(each.sum()) <= self.problem.default_tol * (abs(each).sum() + largest)
+
+    @cached_property
+    def relative_error(self) -> Array:
+        """Each coordinate's distance from the minimiser, over the allowed one.
+
+        The part along flat directions is left out. Newton's steps from four points a few ulps
+        apart differ by what roundoff does to the gradient, so they show the error that the last
+        step alone cannot.
+        """
+        problem, system, solve, x = self.problem, self.system, self.solve, self.point.x
+        is_singular, curvature = self.weakest.is_singular, self.weakest.curvature
+        jitter = 32 * problem.eps * xp.where(problem.free(x), x, 0)
+
+        def worst(seed: Array, so_far: Array) -> Array:
+            near = problem.point(problem.inside(x + jitter * system.random(seed + 2)))
+            gradient = near.gradient + self._l1_gradient()
+
+            # Each further solve leaves a hundredth at most of the part along a flat direction.
+            def project(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+                image = system.hessian(state[0])
+                found = solve(system.scale * xp.where(index == 0, gradient - image, image))
+                return system.scale * found.solution, state[1] & found.solved
+
+            error, solved = repeat(1 + 3 * is_singular, project, (near.x - x, np.True_))
+            return xp.maximum(so_far, xp.where(solved, abs(error), np.inf))
+
+        # For a singular Hessian in float64, the verdict rests on the profile alone.
+        wanted = self.is_stationary & ~(is_singular & self.is_float64)
+        unknown = xp.full_like(x, np.inf)
+        error = when(wanted, lambda: repeat(4, worst, xp.zeros_like(x)), unknown)
+        # The shift shortens the error's weakest part by this much.
+        return error * (1 + self.shift / xp.maximum(curvature, self.shift)) / self.allowed_error
+
+    def _l1_gradient(self) -> Array:
+        region, (x, _, gradient) = self.problem.region, self.point
+        return 0.0 if region is None else region.rate * region.side(x, gradient)

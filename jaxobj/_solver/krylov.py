@@ -1,0 +1,111 @@
+"""What can be learned of a symmetric matrix from its products with vectors."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxobj._solver.backend import ZERO, Array, map_rows, namespace, norm, while_loop, xp
+
+Product = Callable[[Array], Array]
+
+_PROBES = 4  # Their mean square gives each row's norm to about a third.
+_MOST_ROUNDS = 8  # A round halves the logarithm of the error, so these cover 77 decades.
+
+
+class Iterate(NamedTuple):
+    """The state of conjugate gradients."""
+
+    solution: Array
+    residual: Array
+    direction: Array
+    """The last search direction."""
+    curvature: Array
+    """The curvature along it. The iteration ends at one that is not positive."""
+    residual_norm: Array  # squared, and weighted by the preconditioner
+    iterations: Array
+    solved: Array
+
+
+Solve = Callable[[Array], Iterate]
+
+
+def conjugate_gradients(
+    product: Product,
+    v: Array,
+    accuracy: Array,
+    max_iterations: int,
+    precondition: Product = lambda v: v,
+    max_norm: Array | None = None,
+) -> Iterate:
+    """Solves a symmetric system, until the residual's norm is `accuracy` times that of `v`.
+
+    It reports a direction of negative curvature, which `jax.scipy.sparse.linalg.cg` cannot. It
+    gives up on a solution whose norm has passed `max_norm`.
+    """
+    size = positive(abs(v).max())  # Squares of `v` itself may be out of range.
+    v = v / size
+    goal = accuracy**2 * (v * v).sum()
+
+    def iterate(old: Iterate) -> Iterate:
+        scaled = precondition(old.residual)
+        weighted = (old.residual * scaled).sum()
+        direction = scaled + weighted / old.residual_norm * old.direction
+        image = product(direction)
+        curvature = (direction * image).sum()
+        length = xp.where(curvature > 0, weighted / curvature, 0)
+        solution, residual = old.solution + length * direction, old.residual - length * image
+        solved, count = (residual * residual).sum() <= goal, old.iterations + 1
+        return Iterate(solution, residual, direction, curvature, weighted, count, solved)
+
+    def unfinished(state: Iterate) -> Array:
+        going = ~state.solved & (state.curvature > 0) & (state.iterations < max_iterations)
+        return going if max_norm is None else going & (size * norm(state.solution) < max_norm)
+
+    zeros, one = xp.zeros_like(v), xp.ones_like(size)
+    last = while_loop(unfinished, iterate, Iterate(zeros, v, zeros, one, one, ZERO, goal == 0))
+    return last._replace(solution=size * last.solution, residual=size * last.residual)
+
+
+def equilibrate(product: Product, estimate: Array, seed: Array) -> Array:
+    """Improves a stand-in for the diagonal, or starts one from zeros.
+
+    This is Ruiz's method with random probes: scaled by the result, rows have a norm near 1.
+    """
+
+    def refine(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        old, index, _ = state
+        scale, first = xp.sqrt(positive(old))[None], (seed * _MOST_ROUNDS + index) * _PROBES
+        signs = xp.stack([xp.sign(pseudo_random(old, first + i)) for i in range(_PROBES)])
+        rows = map_rows(product, signs / scale) / scale
+        size = abs(rows).max(0)
+        norms = size * xp.sqrt(xp.square(rows / positive(size)[None]).mean(0))
+        error = abs(xp.log(norms))
+        # A change no larger than the probes' own scatter is averaged in, and not believed.
+        factor = xp.where((old > 0) & (error < 1), norms**0.3, norms)
+        again = ((norms > 0) & (error > 3)).any() | (~estimate.any() & (index == 0))
+        return positive(old) * factor, index + 1, again
+
+    first = estimate, ZERO, np.True_
+    found = while_loop(lambda state: state[2] & (state[1] < _MOST_ROUNDS), refine, first)[0]
+    # The probes' scatter would spread out clustered eigenvalues, so similar rows share one scale.
+    logs = xp.log(positive(found))
+    typical = logs.sum() / xp.maximum((found > 0).sum(), 1).astype(logs.dtype)
+    return xp.where((found > 0) & (abs(logs - typical) < 1.5), xp.exp(typical), found)
+
+
+def positive(diagonal: Array) -> Array:
+    """A diagonal to divide by: 1 in place of 0."""
+    return xp.where(diagonal > 0, diagonal, 1)
+
+
+def pseudo_random(like: Array, seed: Array) -> Array:
+    """A fixed vector of uniform numbers between −1 and 1, none of them 0.
+
+    An integer hash gives the same in NumPy and JAX, and compiles far faster than `jax.random`.
+    """
+    seeds = xp.full_like(like, seed + 1, np.uint32) * np.uint32(0x9E3779B9)
+    bits = namespace(like).arange(like.size, dtype=np.uint32) + seeds
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
+        bits = (bits ^ (bits >> np.uint32(shift))) * np.uint32(factor)
+    return ((bits >> np.uint32(9)).astype(like.dtype) + 0.5) * 2.0**-22 - 1

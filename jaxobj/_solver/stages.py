@@ -1,0 +1,115 @@
+"""A fit from start to verdict. It tries the cheapest form of the curvature first."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxobj._core.derivatives import with_slopes
+from jaxobj._core.progress import Progress
+from jaxobj._solver.backend import ZERO, Array, when, xp
+from jaxobj._solver.curvature import Curvature
+from jaxobj._solver.forms import DENSE_LIMIT, ConvexMatrix, Form, Matrix, Products, WorkingSet
+from jaxobj._solver.implicit import differentiable
+from jaxobj._solver.inspection import Inspection
+from jaxobj._solver.loop import Method, Stop, descend
+from jaxobj._solver.newton import Newton
+from jaxobj._solver.problem import Problem
+from jaxobj._solver.status import Status
+from jaxobj._solver.verdict import examine, is_certain
+
+MAX_STEPS = 20_000
+"""The slowest of NIST's problems takes about 6,000."""
+
+_WORKING_SETS = 256, 1024  # The first one's factorisation costs about a gradient of a wide problem.
+_COSTLY_SIZE, _COSTLY_WORK = 256, 1e8  # Above these parameters and rows·parameters², try products,
+_TRIAL_STEPS, _TRIAL_PRODUCTS = 20, 60  # until they have cost as much as the matrices would.
+
+
+class Report(NamedTuple):
+    """Where a fit stands."""
+
+    x: Array
+    steps: Array
+    residual: Array
+    status: Array
+    blame: Array  # each coordinate's part in a failure
+    diagonal: Array  # of the curvature
+
+
+class Solver:
+    """Fits a problem, or others that differ from it only in their values."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        max_steps: Array = MAX_STEPS,
+        tol: Array | None = None,
+        method: Callable[[Problem, Array], Method] = Newton,
+        progress: bool = False,
+    ) -> None:
+        self.problem, self.bar = problem, Progress(progress, "residual", None)
+        self.tol = xp.full_like(problem.start[0], problem.default_tol if tol is None else tol)
+        self.max_steps, self.method = xp.int32(max_steps), method(problem, self.tol)
+
+    def solve(self, start: Array) -> Report:
+        """The verdict of the first stage that converges, or else of the last."""
+        zeros, unknown = xp.zeros_like(start), np.int32(Status.OUT_OF_STEPS)
+        first = Report(start, ZERO, xp.full_like(start[0], np.inf), unknown, zeros, zeros)
+        report, stages = first, self._stages()
+        for form, max_steps in stages:
+            is_last = form is stages[-1][0]
+            stage = functools.partial(self._run_stage, form, report, max_steps, is_last)
+            report = when(report.status != Status.CONVERGED, stage, report)
+            if isinstance(form, ConvexMatrix) and report.status != Status.CONVERGED:
+                report = first  # Where the objective is not convex, Fisher's steps are safer.
+        self.bar.close(report.steps, report.residual)
+        return report
+
+    def solve_with_derivatives(self) -> Report:
+        """While tracing, `x` gets the minimiser's derivatives, or NaN ones if there is none."""
+        if self.problem.on_host:
+            return self.solve(self.problem.start)
+
+        def solve(start: Array) -> tuple[Array, Array]:
+            x, *figures, _, _ = self.solve(start)
+            return x, jnp.stack([figure.astype(x.dtype) for figure in figures])
+
+        x, figures = differentiable(self.problem, solve)
+        steps, residual, status = lax.stop_gradient(figures)
+        x = with_slopes(x, (x, jnp.where(status == Status.CONVERGED, 1, jnp.nan).astype(x.dtype)))
+        return Report(x, steps.astype(int), residual, status.astype(int), None, None)
+
+    def judge(self, form: Form, stop: Stop, explain_failure: bool = True) -> Report:
+        """The verdict on the point at which a loop stopped."""
+        at = Inspection(form, stop, self.tol)
+        wanted = ~is_certain(at) & (explain_failure | (stop.status == Status.CONVERGED))
+        status, blame = when(wanted, lambda: examine(at), (stop.status, xp.zeros_like(at.point.x)))
+        residual = xp.where(status == Status.NOT_FINITE, np.inf, stop.assessment.residual)
+        return Report(at.point.x, stop.steps, residual, status, blame, at.quadratic.diagonal)
+
+    def _run_stage(self, form: Form, before: Report, max_steps: Array, is_last: bool) -> Report:
+        stop = descend(self.method, form, before.x, before.steps, max_steps, self.tol, self.bar)
+        return self.judge(form, stop, explain_failure=is_last)
+
+    def _stages(self) -> list[tuple[Form, Array]]:
+        """Each form to try, and the step at which it gives up."""
+        problem, size, most = self.problem, self.problem.size, self.max_steps
+        curvature = Curvature(problem)
+        last = (Matrix if size <= DENSE_LIMIT else Products)(curvature), most
+        if not isinstance(self.method, Newton):
+            return [last]
+        if problem.is_small:  # The verdict needs the Hessian anyway, so this compiles less.
+            trial = ConvexMatrix(Curvature(problem, fisher=False))
+            return [(trial, xp.minimum(most, 3 * _TRIAL_STEPS)), last]
+        if problem.has_l1_terms:  # Each traced stage costs its compilation, even if it never runs.
+            capacities = [x for x in _WORKING_SETS[: 2 if problem.on_host else 1] if size > 2 * x]
+            if capacities:
+                return [*((WorkingSet(curvature, x), most) for x in capacities), last]
+        if _COSTLY_SIZE < size <= DENSE_LIMIT and problem.flat.rows * size**2 > _COSTLY_WORK:
+            trial = Products(Curvature(problem, fisher=False), _TRIAL_PRODUCTS)
+            return [(trial, xp.minimum(most, _TRIAL_STEPS)), last]
+        return [last]

@@ -1,0 +1,166 @@
+"""How far a point is from stationary, by measures that are free of units."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxobj._solver.backend import ZERO, Array, norm, while_loop, xp
+from jaxobj._solver.krylov import positive
+from jaxobj._solver.problem import Point, Problem
+from jaxobj._solver.quadratic import MatrixFree, Quadratic, Submatrix
+
+ACCURACY = 1e-3
+"""Converged means that each parameter is this close to the minimiser's, relatively."""
+SUM_ROUNDOFF, GRADIENT_ROUNDOFF = 8, 4
+"""The roundoff of a long sum and of a gradient, in eps times the size of their terms."""
+SIGNIFICANT = 10
+"""A change of this many times its roundoff is real."""
+
+_PINNING_ROUNDS = 10  # Solves for one step, each after pinning the coordinates that crossed.
+
+
+class Assessment(NamedTuple):
+    """What the curvature says about a point. The last four matter only if it is stationary."""
+
+    gradient_scale: Array  # what a relative error of 1 could make of each entry of the gradient
+    residual: Array
+    is_stationary: Array  # The residual is within tol.
+    step: Array  # the undamped Newton step
+    decrement: Array  # twice the fall in value that it promises
+    step_is_negligible: Array
+    is_located: Array  # The step is short, or it follows nothing but roundoff.
+
+
+def assess(problem: Problem, point: Point, quadratic: Quadratic, tol: Array) -> Assessment:
+    """Measures the distance from stationarity.
+
+    The residual compares each entry of the gradient with what roundoff can make of it: a relative
+    change in the position gives |H|·|x|, and one in the terms of the value gives √|f·Hᵢᵢ|.
+    """
+    gradient, diagonal = problem.subgradient(point), quadratic.diagonal
+    noise = xp.sqrt(abs(problem.total(point)) + problem.negligible) * xp.sqrt(diagonal)
+    noise = noise if problem.region is None else noise + problem.region.rate
+    scale = quadratic.abs_matvec(point.x) + noise
+    residual = xp.where(gradient == 0, 0, abs(gradient) / scale).max()
+
+    # A small residual bounds the error only by the condition number. A Newton step shows it.
+    def solve(state: tuple[Array, Array]) -> tuple[Array, Array]:
+        accuracy = attainable(problem, 0.01, residual)  # Only the step's length matters.
+        target = newton_point(problem, point, quadratic, state[1] * positive(diagonal), accuracy)
+        return target - point.x, SUM_ROUNDOFF * state[1]
+
+    def unsolved(state: tuple[Array, Array]) -> Array:
+        return (residual <= tol) & ~xp.isfinite(state[0]).all() & (state[1] < 1)
+
+    first = xp.full_like(gradient, np.nan), xp.full_like(residual, problem.least_damping)
+    step = while_loop(unsolved, solve, first)[0]
+    decrement = -(gradient * step).sum()
+
+    share = xp.maximum(tol, xp.maximum(tol, problem.default_tol) ** 0.6)
+    is_short = diagonal * abs(step) <= share * scale
+    # The step may take a third of the allowed error, which leaves the rest to roundoff.
+    is_short &= abs(step) <= 0.3 * allowed_error(problem, point, diagonal, tol)
+    # If the least damping set the step's length, the minimiser may be any distance further.
+    is_damped = problem.least_damping * (diagonal * step * step).sum() > 0.9 * decrement
+    # Along a duplicated column the step is long, but only roundoff gives it a gradient.
+    step_is_roundoff = decrement <= GRADIENT_ROUNDOFF * problem.eps * (abs(step) * noise).sum()
+    is_located = (is_short.all() & ~is_damped) | step_is_roundoff
+
+    negligible = is_negligible(problem, step, point.x, quadratic, tol)
+    if isinstance(quadratic, MatrixFree):  # Polishing by products is costly, and gains no more.
+        negligible |= residual <= GRADIENT_ROUNDOFF * problem.eps
+    return Assessment(scale, residual, residual <= tol, step, decrement, negligible, is_located)
+
+
+def attainable(problem: Problem, accuracy: Array, residual: Array) -> Array:
+    """The accuracy to ask of a step's system: the gradient's roundoff cannot be solved for."""
+    return xp.maximum(accuracy, xp.minimum(problem.eps / residual, 0.5))
+
+
+def relative_accuracy(tol: Array) -> Array:
+    """The relative error that a converged parameter may have. A loose `tol` loosens it."""
+    return xp.maximum(ACCURACY, SIGNIFICANT * tol)
+
+
+def allowed_error(problem: Problem, point: Point, diagonal: Array, tol: Array) -> Array:
+    """How far each coordinate may be from the minimiser's.
+
+    One near 0 has no relative accuracy, so it is held to about √eps of the objective's largest
+    term, and to the accuracy of the largest coordinate.
+    """
+    x, accuracy = abs(point.x), relative_accuracy(tol)
+    share, largest = xp.maximum(0.3 * problem.eps**0.5, tol), (x * xp.sqrt(diagonal)).max()
+    nothing = share * xp.sqrt(abs(problem.total(point))) + problem.negligible**0.5
+    floor = (share * largest + nothing) * positive(diagonal) ** -0.5
+    floor = xp.where(largest <= nothing, floor, xp.minimum(floor, accuracy * x.max()))
+    return xp.maximum(accuracy * x, floor)
+
+
+def newton_point(
+    problem: Problem,
+    point: Point,
+    quadratic: Quadratic,
+    shift: Array,
+    accuracy: Array,
+    entry: float = 0.0,
+) -> Array:
+    """The minimiser of the damped quadratic, with no coordinate crossing a kink or a bound.
+
+    A pinned coordinate is freed if it is pulled at least `entry` times as hard as the most pulled.
+    One that would cross is pinned there, and the others are solved for again.
+    """
+    x, region, gradient = point.x, problem.region, problem.subgradient(point)
+    if region is None:
+        return x - quadratic.solve(gradient, shift, problem.free(x), accuracy)
+    pull = pulls(problem, point, quadratic)
+    low, high = region.interval(region.side(x, point.gradient))
+
+    def solve(state: tuple) -> tuple:
+        target, free, _, rounds = state
+        pinned = xp.where(free, 0, target - x)
+        moved = x - quadratic.solve(gradient + quadratic.product(pinned), shift, free, accuracy)
+        crossed = free & ((moved < low) | (moved > high))
+        target = xp.where(free, xp.clip(moved, low, high), target)
+        return target, free & ~crossed, crossed.any(), rounds + 1
+
+    first = x, region.free(x) | ((pull > 0) & (pull >= entry * pull.max())), np.True_, ZERO
+    return while_loop(lambda state: state[2] & (state[3] < _PINNING_ROUNDS), solve, first)[0]
+
+
+def pulls(problem: Problem, point: Point, quadratic: Quadratic) -> Array:
+    """How hard each pinned coordinate that a step can move is pulled off its kink or bound."""
+    pinned = ~problem.free(point.x)
+    pinned = pinned & quadratic.members if isinstance(quadratic, Submatrix) else pinned
+    return xp.where(
+        pinned, abs(problem.subgradient(point)) / positive(quadratic.diagonal) ** 0.5, 0
+    )
+
+
+def is_negligible(
+    problem: Problem, step: Array, x: Array, quadratic: Quadratic, tol: Array
+) -> Array:
+    """Whether each coordinate moves by less than `tol` of itself, or than the others' roundoff."""
+    small = abs(step) <= tol * abs(x)
+    if not isinstance(quadratic, MatrixFree):
+        small |= quadratic.diagonal * abs(step) < problem.eps * quadratic.abs_matvec(x)
+    return small.all()
+
+
+def value_roundoff(problem: Problem, point: Point, diagonal: Array) -> Array:
+    """The least change in the value that is not roundoff, of the sum or of the model."""
+    size, position = abs(problem.total(point)), norm(xp.sqrt(diagonal) * point.x)
+    terms = size + (xp.sqrt(size) + problem.eps * position) * position
+    return SUM_ROUNDOFF * problem.eps * terms + problem.negligible
+
+
+def value_change(problem: Problem, old: Point, new: Point, diagonal: Array) -> Array:
+    """The objective's change. Near a minimum the gradients give it better than the values do."""
+    step, scale = new.x - old.x, xp.sqrt(diagonal)
+    by_values = new.value - old.value
+    by_gradients = 0.5 * ((old.gradient + new.gradient) * step).sum()
+    is_short = norm(scale * step) < problem.eps**0.5 * norm(scale * old.x)
+    roundoff = GRADIENT_ROUNDOFF * value_roundoff(problem, old, diagonal)
+    use_gradients = xp.isfinite(by_values) & (
+        is_short | (abs(by_values - by_gradients) <= roundoff)
+    )
+    return xp.where(use_gradients, by_gradients, by_values) + problem.l1_change(old.x, new.x)

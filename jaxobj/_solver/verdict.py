@@ -1,0 +1,159 @@
+"""Whether the point at which the loop stopped is a minimiser, to three digits.
+
+`is_certain` settles most fits with one linear system. For the others, `examine` runs one check
+for each status, in order.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from jaxobj._solver.backend import Array, norm, select, xp
+from jaxobj._solver.inspection import UNSEEN, Inspection
+from jaxobj._solver.stationarity import relative_accuracy
+from jaxobj._solver.status import Status
+
+
+class Finding(NamedTuple):
+    """The result of one check."""
+
+    holds: Array
+    blame: Array  # for each coordinate, its part in the failure
+
+
+def is_certain(at: Inspection) -> Array:
+    """Whether the Hessian is so far from singular that the last point must be the minimiser.
+
+    Solving H·z = v for a random v gives ‖z‖ ≥ |v's part along the weakest direction| / λ. That
+    bounds the least eigenvalue λ, and with it the error that the gradient and its roundoff allow.
+    """
+    if not at.is_float64:  # The bound is too coarse ever to pass.
+        return np.False_
+    problem, system, wanted = at.problem, at.system, at.stop.status == Status.CONVERGED
+    # The factor of 100 allows for a random vector that has little in the weakest direction.
+    roundoff = 100 * problem.eps * at.stop.assessment.gradient_scale
+    gradient = system.scale * (abs(problem.subgradient(at.point)) + roundoff)
+    terms = xp.where(system.free, abs(at.point.x) * xp.sqrt(at.quadratic.diagonal), np.inf)
+    max_norm = relative_accuracy(at.tol) * terms.min() / norm(gradient)
+    solve = system.solver(problem.least_damping, UNSEEN / problem.size**0.5, max_norm)
+    found = solve(xp.where(wanted, system.random(0), 0))
+    is_bounded = wanted & found.solved & (norm(found.solution) < max_norm)
+    return is_bounded & ~at.probes.falls_beyond(at.stop.assessment, is_bounded)
+
+
+def examine(at: Inspection) -> tuple[Array, Array]:
+    """The status of the first check that holds, or else the loop's; and each coordinate's blame."""
+    verdict = at.stop.status, at.problem.subgradient(at.point) / at.stop.assessment.gradient_scale
+    for status, check in reversed(CHECKS.items()):
+        holds, blame = check(at)
+        verdict = select(holds, (np.int32(status), blame.astype(at.point.x.dtype)), verdict)
+    return verdict
+
+
+def not_finite(at: Inspection) -> Finding:
+    """The value, the gradient or the curvature is NaN or infinite, so no other check can tell."""
+    is_finite = xp.isfinite(at.point.gradient) & xp.isfinite(at.quadratic.diagonal)
+    return Finding(at.stop.status == Status.NOT_FINITE, ~is_finite)
+
+
+def saddle(at: Inspection) -> Finding:
+    """The gradient vanishes, but the Hessian has a negative direction or the value falls beyond.
+
+    The second catches an inflection, whose curvature is positive on the side that a fit comes
+    from. The edge of a plateau curves downwards too, and is left to `flat`.
+    """
+    eps, weakest = at.problem.eps, at.weakest
+    # However loose `tol` is, a curvature below −0.01 is a saddle's.
+    margin = xp.maximum(eps**0.5, xp.minimum(at.tol, 0.01))
+    wanted = at.is_stationary & weakest.is_singular & ~weakest.is_null
+    search = at.system.negative_curvature(margin, eps, wanted)
+    curves_down, is_inflection = search.curvature < 0, at.falls_beyond & ~weakest.is_singular
+    step = at.stop.assessment.step * xp.sqrt(at.quadratic.diagonal)
+    holds = (curves_down | is_inflection) & ~_is_on_plateau(at)
+    return Finding(holds, xp.where(curves_down, search.direction, step))
+
+
+def flat(at: Inspection) -> Finding:
+    """The objective is level from here outwards, so a zero gradient shows no minimum.
+
+    A parameter may have lost its influence, as a rate whose exponential underflows does. The value
+    may rise towards the origin and not away from it, as with separable data. Or a curved valley
+    may be level in one direction only.
+    """
+    weakest = at.weakest
+    dead = _without_curvature(at) & weakest.is_singular
+    dead &= abs(weakest.direction) > at.problem.eps**0.5
+    all_are_dead = dead.any() & (dead == at.system.free).all()
+    has_dead_parameter = at.is_stationary & (at.probes.has_influence_elsewhere(dead) | all_are_dead)
+
+    on_plateau = _is_on_plateau(at)
+    has_stopped = at.is_stationary | (at.stop.status == Status.STALLED)
+
+    in_valley = at.is_stationary & weakest.is_singular & ~at.profile.is_flat
+    runs_off = at.probes.valley_runs_off(at.weak_direction, in_valley & _is_accurate(at))
+    valley_is_endless = in_valley & (at.profile.is_one_sided | runs_off)
+
+    blame = xp.where(has_dead_parameter, dead, xp.where(on_plateau, at.plateau, _weak_parts(at)))
+    return Finding(has_dead_parameter | (on_plateau & has_stopped) | valley_is_endless, blame)
+
+
+def stalled(at: Inspection) -> Finding:
+    """The gradient vanishes on a kink that the objective does not declare.
+
+    No curvature then tells where the minimiser is.
+    """
+    return Finding(at.is_stationary & ~_is_accurate(at) & _is_kinked(at), at.weakest.direction)
+
+
+def ill_conditioned(at: Inspection) -> Finding:
+    """The gradient vanishes, but roundoff leaves the minimiser uncertain in its third digit.
+
+    A fit that never became stationary ends so too, if it is in a valley that roundoff hides.
+    """
+    holds = xp.where(at.is_stationary, ~_is_accurate(at), _is_in_hidden_valley(at))
+    return Finding(holds, _weak_parts(at))
+
+
+CHECKS: dict[Status, Callable[[Inspection], Finding]] = {
+    Status.NOT_FINITE: not_finite,
+    Status.SADDLE: saddle,
+    Status.FLAT: flat,
+    Status.STALLED: stalled,
+    Status.ILL_CONDITIONED: ill_conditioned,
+}
+
+
+def _is_accurate(at: Inspection) -> Array:
+    """Whether the point is within the allowed error of a minimiser, which may be one of many."""
+    is_duplicate = at.profile.is_flat & at.l1_terms_are_level
+    is_close = (at.relative_error <= 1).all() & (~at.weakest.is_singular | is_duplicate)
+    is_symmetry = at.may_be_symmetry & at.l1_terms_are_level & ~at.profile.is_quadratic
+    return (is_close | is_symmetry) & ~at.falls_beyond
+
+
+def _is_kinked(at: Inspection) -> Array:
+    """Whether the value rises along a direction where the Hessian is 0 and the Fisher's is not."""
+    expected = (at.weak_direction * at.quadratic.product(at.weak_direction)).sum()
+    expected += (_without_curvature(at) * at.weakest.direction**2).sum()
+    return at.weakest.is_singular & ~at.profile.is_flat & (expected > 0.01)
+
+
+def _is_in_hidden_valley(at: Inspection) -> Array:
+    """Whether the values show a parabola along a direction whose curvature is lost in roundoff."""
+    is_lost = at.weakest.is_singular & (abs(at.weakest.curvature) < at.shift)
+    return is_lost & at.profile.is_quadratic & ~_is_kinked(at)
+
+
+def _is_on_plateau(at: Inspection) -> Array:
+    """A hidden valley also seems to fall for ever, but its shape shows that it has a minimum."""
+    has_minimum = at.is_stationary & _is_in_hidden_valley(at) & at.profile.is_bowl
+    return at.plateau.any() & ~(has_minimum & ~_is_accurate(at))
+
+
+def _without_curvature(at: Inspection) -> Array:
+    return at.system.free & (at.quadratic.diagonal == 0)
+
+
+def _weak_parts(at: Inspection) -> Array:
+    return xp.where(at.weakest.is_singular, at.weakest.direction, at.relative_error)

@@ -1,1 +1,0 @@
-"""The loop behind `minimize`: its methods, its verdict and its derivative."""

@@ -1,0 +1,91 @@
+"""Random vectors whose covariance is the Fisher matrix: Jᵀ·√H·noise, for each observation's H."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxobj._core.arrays import is_float
+from jaxobj._core.programs import flow
+from jaxobj._solver.krylov import positive
+from jaxobj.distributions.base import Distribution
+from jaxobj.distributions.classes import Classes
+from jaxobj.distributions.independent import Independent
+from jaxobj.information import kl_divergence
+
+Model = Callable[[Array], Distribution]
+Noise = Callable[[tuple[int, ...]], Array]
+"""Draws independent numbers of mean 0 and variance 1."""
+
+
+def fisher_noise(model: Model, x: Array, weights: Array, noise: Noise) -> Array:
+    """A draw for the model at `x`. `weights` has an entry for each observation."""
+    q = jax.eval_shape(model, x)
+    if isinstance(q, Independent):  # Its coordinates are observations of their own.
+        shape = weights.shape + q.event_shape[: q.ndims]
+        weights = lax.broadcast_in_dim(weights, shape, range(weights.ndim))
+        return fisher_noise(lambda x: _coordinates(model(x)), x, weights, noise)
+    features, root = (_of_classes if isinstance(q, Classes) else _of_blocks)(
+        model, x, weights.shape
+    )
+    values, pull = jax.vjp(features, x)
+    scaled = jnp.sqrt(weights)[..., None] * root(values, noise(values.shape).astype(values.dtype))
+    return pull(jnp.where(weights[..., None] == 0, 0, scaled).astype(values.dtype))[0]
+
+
+def _coordinates(q: Any) -> Distribution:
+    return q.q
+
+
+def _of_classes(model: Callable[[Array], Any], x: Array, shape: tuple[int, ...]) -> Any:
+    """In the probabilities, the Fisher matrix is diag(1/p)."""
+
+    def features(x: Array) -> Array:
+        probs = model(x).probs
+        return jnp.broadcast_to(probs, (*shape, probs.shape[-1]))
+
+    return features, lambda probs, noise: jnp.where(probs > 0, noise * lax.rsqrt(probs), 0)
+
+
+def _of_blocks(model: Model, x: Array, shape: tuple[int, ...]) -> Any:
+    """In those of an observation's parameters that move, it is the KL's small Hessian."""
+
+    def leaves(x: Array) -> list[Array]:
+        return jax.tree.leaves(model(x).aligned(rank=len(shape)))
+
+    q = model(x).aligned(rank=len(shape))
+    fixed, structure = jax.tree.flatten(q)
+    reached = flow(jax.make_jaxpr(leaves)(x).jaxpr, [True])[0]
+    events = {i: a.shape[len(shape) :] for i, a in enumerate(fixed) if reached[i] and is_float(a)}
+    ends = np.cumsum([*map(math.prod, events.values())])
+
+    def features(x: Array) -> Array:
+        found = leaves(x)
+        parts = (jnp.broadcast_to(found[i], shape + event) for i, event in events.items())
+        return jnp.concatenate([part.reshape(*shape, -1) for part in parts], -1)
+
+    def divergence(values: Array) -> Array:
+        parts = dict(zip(events, jnp.split(values, ends[:-1], -1), strict=True))
+        moved = [
+            parts[i].reshape(shape + events[i]) if i in parts else a for i, a in enumerate(fixed)
+        ]
+        return kl_divergence(q, structure.unflatten(moved)).sum()
+
+    def root(values: Array, noise: Array) -> Array:
+        product = jax.linearize(jax.grad(divergence), values)[1]
+        units = jnp.eye(values.shape[-1], dtype=values.dtype)
+        blocks = jax.vmap(lambda unit: product(jnp.broadcast_to(unit, values.shape)), out_axes=-1)(
+            units
+        )
+        scale = jnp.sqrt(jnp.diagonal(blocks, axis1=-2, axis2=-1))
+        if values.shape[-1] == 1:
+            return scale * noise
+        # A block may be singular, as a triangular factor's is, which Cholesky's method cannot bear.
+        sizes, axes = jnp.linalg.eigh(blocks / positive(scale[..., None] * scale[..., None, :]))
+        return scale * (axes * (jnp.sqrt(sizes.clip(0)) * noise)[..., None, :]).sum(-1)
+
+    return features, root
