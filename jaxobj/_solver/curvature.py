@@ -177,7 +177,9 @@ def _matrix_by_pieces(
 
 def _data_term(flat: FlatObjective, x: Array, shape: Shape, fisher: bool) -> Product:
     """A function of a step from `x`, whose Hessian is the weighted sum of the observations'."""
-    each = local_divergence(flat, x) if fisher else lambda step: -flat.log_probs(x + step)
+    each = (
+        local_divergence(flat.distribution, x) if fisher else lambda step: -flat.log_probs(x + step)
+    )
     weights = as_weights(flat.weights, shape)
     return lambda step: weighted_sum(jnp.broadcast_to(each(step), shape), weights).astype(x.dtype)
 

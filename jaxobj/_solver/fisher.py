@@ -14,7 +14,7 @@ from jax import Array, lax
 from jaxobj._core.arrays import promote
 from jaxobj._core.derivatives import derivative
 from jaxobj._core.trees import merged, trainable
-from jaxobj._solver.flat import FlatObjective, jacobian
+from jaxobj._solver.flat import jacobian
 from jaxobj.distributions.base import Distribution, is_elementwise
 from jaxobj.distributions.empirical import Empirical
 from jaxobj.distributions.registry import KL
@@ -26,11 +26,11 @@ def has_fisher(q: Any) -> bool:
     return isinstance(q, Distribution) and not isinstance(q, Empirical) and KL(q, q) is not None
 
 
-def local_divergence(flat: FlatObjective, x: Array) -> Callable[[Array], Array]:
+def local_divergence(model: Callable[[Any], Distribution], x: Any) -> Callable[[Any], Array]:
     """A function of a step from `x`, whose Hessian at 0 is each observation's Fisher matrix."""
 
-    def floats(x: Array) -> tuple[Distribution, Distribution]:
-        q = flat.distribution(x)
+    def floats(x: Any) -> tuple[Distribution, Distribution]:
+        q = model(x)
         return trainable(q), q
 
     _, push, q = jacobian(floats, x)
