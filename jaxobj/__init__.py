@@ -5,6 +5,7 @@
 
 from jaxobj._core.reduction import weighted_mean
 from jaxobj._core.types import ArrayLike, PyTree, Shape
+from jaxobj.distributions.asymmetric_laplace import AsymmetricLaplace
 from jaxobj.distributions.base import Distribution
 from jaxobj.distributions.bernoulli import Bernoulli
 from jaxobj.distributions.beta import Beta
@@ -14,10 +15,12 @@ from jaxobj.distributions.censored import Censored
 from jaxobj.distributions.dirichlet import Dirichlet
 from jaxobj.distributions.empirical import Empirical
 from jaxobj.distributions.gamma import Gamma
+from jaxobj.distributions.huber import Huber
 from jaxobj.distributions.independent import Independent
 from jaxobj.distributions.laplace import Laplace
 from jaxobj.distributions.linear_categorical import LinearCategorical
 from jaxobj.distributions.log_normal import LogNormal
+from jaxobj.distributions.logistic import Logistic
 from jaxobj.distributions.mixture import Mixture
 from jaxobj.distributions.multivariate_normal import MultivariateNormal
 from jaxobj.distributions.negative_binomial import NegativeBinomial
@@ -26,7 +29,10 @@ from jaxobj.distributions.one_hot import OneHot
 from jaxobj.distributions.poisson import Poisson
 from jaxobj.distributions.streamed import streamed_mean
 from jaxobj.distributions.student_t import StudentT
+from jaxobj.distributions.tanh_normal import TanhNormal
 from jaxobj.distributions.top_k import TopK
+from jaxobj.distributions.truncated import Truncated
+from jaxobj.distributions.tweedie import Tweedie
 from jaxobj.distributions.weibull import Weibull
 from jaxobj.distributions.zero_inflated import ZeroInflated
 from jaxobj.information import (
@@ -55,6 +61,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArrayLike",
+    "AsymmetricLaplace",
     "Bernoulli",
     "Beta",
     "Binomial",
@@ -64,12 +71,14 @@ __all__ = [
     "Distribution",
     "Empirical",
     "Gamma",
+    "Huber",
     "Independent",
     "Laplace",
     "LikelihoodObjective",
     "LinearCategorical",
     "LogLikelihood",
     "LogNormal",
+    "Logistic",
     "MinibatchObjective",
     "Mixture",
     "MultivariateNormal",
@@ -85,8 +94,11 @@ __all__ = [
     "Select",
     "Shape",
     "StudentT",
+    "TanhNormal",
     "Terms",
     "TopK",
+    "Truncated",
+    "Tweedie",
     "Weibull",
     "ZeroInflated",
     "conditional_entropy",

@@ -1,9 +1,21 @@
 """All that a family, a KL or a prior written outside jaxobj needs."""
 
 from jaxobj._core.arrays import as_array, as_float
-from jaxobj._core.checks import NON_NEGATIVE, POSITIVE, UNIT_INTERVAL, Range
-from jaxobj._core.derivatives import with_slopes
-from jaxobj.distributions.base import Distribution, on_support
+from jaxobj._core.checks import NON_NEGATIVE, POSITIVE, UNIT_INTERVAL, Range, value_or_log
+from jaxobj._core.derivatives import divide, reciprocal, refuse_derivative, with_slopes
+from jaxobj._special.deviance import (
+    Magnitude,
+    deviance,
+    exp_excess,
+    given_magnitude,
+    log_ratio,
+    magnitude,
+)
+from jaxobj._special.elementary import exp, expm1, softplus
+from jaxobj._special.stirling import stirling_error
+from jaxobj._special.tails import Level, Tails, mills_ratio, normal_log_cdf, normal_quantile
+from jaxobj.distributions.base import Distribution, Kink, on_support, statistic, unless_invalid
+from jaxobj.distributions.location_scale import LocationScale
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 from jaxobj.priors.prior import Prior
 
@@ -12,13 +24,36 @@ __all__ = [
     "POSITIVE",
     "UNIT_INTERVAL",
     "Distribution",
+    "Kink",
+    "Level",
+    "LocationScale",
+    "Magnitude",
     "Prior",
     "Range",
+    "Tails",
     "as_array",
     "as_float",
+    "deviance",
+    "divide",
+    "exp",
+    "exp_excess",
+    "expm1",
+    "given_magnitude",
+    "log_ratio",
+    "magnitude",
+    "mills_ratio",
+    "normal_log_cdf",
+    "normal_quantile",
     "on_support",
+    "reciprocal",
+    "refuse_derivative",
     "register_cross_entropy",
     "register_entropy",
     "register_kl",
+    "softplus",
+    "statistic",
+    "stirling_error",
+    "unless_invalid",
+    "value_or_log",
     "with_slopes",
 ]

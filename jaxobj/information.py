@@ -12,6 +12,7 @@ from jaxobj._core.types import ArrayLike
 from jaxobj._special import tables
 from jaxobj._special.exact import lost_to_rounding
 from jaxobj.distributions.base import Distribution, check_observation
+from jaxobj.distributions.empirical import Empirical
 from jaxobj.distributions.registry import CROSS_ENTROPY, ENTROPY, JS, KL, Registry
 
 _BASE = Range("positive and not 1", lambda x: (x > 0) & (x != 1) & (x < np.inf))
@@ -48,7 +49,7 @@ def entropy(p: Distribution, *, base: ArrayLike | None = None) -> Array:
     if value is None:
         raise TypeError(
             f"jaxobj has no closed form for the entropy of {_name(p)}. Estimate it from draws, "
-            "with cross_entropy(Empirical(p.sample(key, 10_000)), p)."
+            "with -p.sample_and_log_prob(key, 10_000)[1].mean(0)."
         )
     return _in_base(value, base)
 
@@ -108,8 +109,8 @@ def js_divergence(
     if value is None:
         raise TypeError(
             f"jaxobj has no closed form for js_divergence({_name(p)}, {_name(q)}). Pass two "
-            "distributions over classes or two Bernoullis, or estimate it from p.sample and "
-            "q.sample, with their Mixture's log_prob."
+            "distributions over classes or two Bernoullis, or estimate it from the draws of "
+            "each one's sample_and_log_prob, with their Mixture's log_prob."
         )
     return _in_base(value, base)
 
@@ -152,14 +153,28 @@ def require_distribution(candidate: Any, name: str) -> None:
 def _between(quantity: Registry, p: Any, q: Any) -> Array:
     require_distribution(p, "p")
     require_distribution(q, "q")
+    _require_same_events(p, q)
     value = quantity(p, q) if isinstance(p, Distribution) else None
     if value is None:
         raise TypeError(
-            f"jaxobj has no closed form for {quantity.name}({_name(p)}, {_name(q)}). The way out "
-            "is cross_entropy(Empirical(p.sample(key, 10_000)), q), which works for every q; the "
-            "KL is that less p's entropy, and has the same gradient in q."
+            f"jaxobj has no closed form for {quantity.name}({_name(p)}, {_name(q)}). Estimate it "
+            "from draws: with x, log_p = p.sample_and_log_prob(key, 10_000), the cross-entropy is "
+            "-q.log_prob(x).mean(0), and the KL is (log_p - q.log_prob(x)).mean(0)."
         )
     return value
+
+
+def _require_same_events(p: Any, q: Any) -> None:
+    """Catches a distribution over vectors beside one over numbers, such as a VAE's prior."""
+    if not all(isinstance(x, Distribution) for x in (p, q)) or isinstance(p, Empirical):
+        return
+    if bool(p.event_shape) != bool(q.event_shape):
+        name, event = "q" if p.event_shape else "p", p.event_shape or q.event_shape
+        raise TypeError(
+            f"p is over events of shape {p.event_shape} but q of {q.event_shape}. Give {name} "
+            f"parameters of shape {event} and wrap it in Independent, as in "
+            f"Independent(Normal(jnp.zeros({event}), 1.0), {len(event)})."
+        )
 
 
 def _as_table(joint: ArrayLike) -> tuple[Array, Array | None]:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import special, stats
+from scipy import integrate, special, stats
 
 import jaxobj
 from jaxobj import (
@@ -41,7 +41,7 @@ from jaxobj import (
 )
 
 quick_jit = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
-ALL, COUNTED = ("entropy", "cross_entropy", "kl"), ("entropy", "kl")
+ALL = ("entropy", "cross_entropy", "kl")
 
 
 class Family(NamedTuple):
@@ -142,6 +142,83 @@ def clipped(p, lower, upper):
     )
 
 
+def pinball(loc, scale, level):
+    kappa = np.sqrt(level / (1 - level))
+    return stats.laplace_asymmetric(kappa, loc, scale / np.sqrt(level * (1 - level)))
+
+
+def pinball_fisher(loc, s, level):
+    both = level * (1 - level)
+    cross = -(1 - 2 * level) / (s * both)
+    in_level = 1 / level**2 + 1 / (1 - level) ** 2
+    return [[both / s**2, 0, -1 / s], [0, 1 / s**2, cross], [-1 / s, cross, in_level]]
+
+
+def numerical(log_weight, lower, upper):
+    """The distribution whose density is proportional to exp(log_weight), by quadrature."""
+    grid = np.linspace(lower, upper, 200_001)
+    running = integrate.cumulative_simpson(np.exp(log_weight(grid)), x=grid, initial=0)
+    log_total = np.log(running[-1])
+
+    def expect(function):
+        return integrate.simpson(np.exp(log_weight(grid) - log_total) * function(grid), x=grid)
+
+    return SimpleNamespace(
+        logpdf=lambda x: log_weight(x) - log_total,
+        cdf=lambda x: np.interp(x, grid, running / running[-1]),
+        mean=lambda: expect(lambda x: x),
+        var=lambda: expect(np.square) - expect(lambda x: x) ** 2,
+        entropy=lambda: log_total - expect(log_weight),
+    )
+
+
+def huber(loc, scale, delta):
+    reach = 60 * scale / min(delta, 1)
+    return numerical(lambda x: -special.huber(delta, (x - loc) / scale), loc - reach, loc + reach)
+
+
+def tweedie(mean, dispersion, power):
+    rate, count = mean ** (2 - power) / (dispersion * (2 - power)), np.arange(1, 200)
+    total = stats.gamma(
+        count * (2 - power) / (power - 1), scale=dispersion * (power - 1) * mean ** (power - 1)
+    )
+    chances = stats.poisson.pmf(count, rate)
+    return SimpleNamespace(
+        logpdf=lambda x: np.log(total.pdf(x) @ chances) if x else -rate,
+        cdf=lambda x: np.exp(-rate) + total.cdf(np.asarray(x)[..., None]) @ chances,
+        mean=lambda: mean,
+        var=lambda: dispersion * mean**power,
+    )
+
+
+def tanh_normal(loc, scale):
+    inner = stats.norm(loc, scale)
+    return SimpleNamespace(
+        logpdf=lambda x: inner.logpdf(np.arctanh(x)) - np.log1p(-x * x),
+        cdf=lambda x: inner.cdf(special.logit((1 + np.clip(x, -1, 1)) / 2) / 2),
+        inner=inner,
+    )
+
+
+def kept(p, lower, upper):
+    """SciPy's distribution, given lower < X ≤ upper."""
+    total = p.cdf(upper) - p.cdf(lower)
+    return SimpleNamespace(
+        logpdf=lambda x: log_density(p, x) - np.log(total) if lower < x <= upper else -inf,
+        cdf=lambda x: (p.cdf(np.clip(x, lower, upper)) - p.cdf(lower)) / total,
+    )
+
+
+def with_zeros(share, p):
+    """Zeros among the draws of a SciPy distribution that has none."""
+    return SimpleNamespace(
+        logpdf=lambda x: np.log(share) if x == 0 else np.log1p(-share) + p.logpdf(x),
+        cdf=lambda x: share * (np.asarray(x) >= 0) + (1 - share) * p.cdf(x),
+        mean=lambda: (1 - share) * p.mean(),
+        var=lambda: (1 - share) * p.moment(2) - ((1 - share) * p.mean()) ** 2,
+    )
+
+
 UNITS = np.eye(4).reshape(4, 2, 2)
 REALS, COUNTS, VECTORS = [2.0, -1.0, 0.0], [3, 0, 7], [[1.0, 2.0], [0.0, -1.0], [3.0, 0.0]]
 TIMES = [2.0, 0.5, 5.0]
@@ -175,6 +252,24 @@ FAMILIES = {
         Laplace, {"loc": 0.5, "log_scale": 0.5}, (-3.0, -1.0),
         lambda m, t: stats.laplace(m, np.exp(t)),
         REALS, -inf, {"log_scale": nan}, ALL, lambda m, t: np.diag([np.exp(-2 * t), 1])),
+    "AsymmetricLaplace": Family(
+        jaxobj.AsymmetricLaplace, {"loc": 0.5, "scale": 0.5, "level": 0.75}, (-0.5, 0.375, 0.25),
+        pinball, REALS, inf, {"scale": 0.0, "level": 1.0}, ALL, pinball_fisher),
+    "Huber": Family(
+        jaxobj.Huber, {"loc": 0.5, "log_scale": -0.25, "delta": 1.25}, (-0.5, 0.5, 0.5),
+        lambda m, t, delta: huber(m, np.exp(t), delta), REALS, inf, {"delta": 0.0}, ("entropy",)),
+    "Logistic": Family(
+        jaxobj.Logistic, {"loc": 0.5, "scale": 2.0}, (-0.5, 1.5), stats.logistic,
+        REALS, -inf, {"scale": -1.0}, ("entropy",)),
+    "Tweedie(mean)": Family(
+        jaxobj.Tweedie, {"mean": 2.5, "dispersion": 1.5, "power": 1.5}, (4.0, 0.25, 1.375), tweedie,
+        [2.0, 5.0, 0.0], -1.0, {"mean": -1.0, "dispersion": 0.0, "power": 2.0}),
+    "Tweedie(log_mean)": Family(
+        jaxobj.Tweedie, {"log_mean": 0.5, "dispersion": 0.0625, "power": 1.4375}, (-1.0, 2.0, 1.5),
+        lambda t, *rest: tweedie(np.exp(t), *rest), [2.0, 0.0, 1.0], inf, {"log_mean": nan}),
+    "TanhNormal": Family(
+        jaxobj.TanhNormal, {"loc": 0.5, "scale": 0.75}, (-1.0, 0.5), tanh_normal,
+        [0.25, -0.5, 0.875], 1.0, {"scale": -1.0}, ("kl",), lambda m, s: np.diag([1, 2]) / s**2),
     "StudentT(scale)": Family(
         StudentT, {"df": 3.0, "loc": 0.5, "scale": 2.0}, (1.5, -1.0, 0.5), stats.t,
         REALS, inf, {"df": -1.0, "scale": -1.0}, ("entropy",)),
@@ -188,17 +283,17 @@ FAMILIES = {
         ALL, lambda a, r: [[special.polygamma(1, a), -1 / r], [-1 / r, a / r**2]]),
     "Poisson(rate)": Family(
         Poisson, {"rate": 2.5}, (4.0,), stats.poisson,
-        COUNTS, -1, {"rate": -1.0}, COUNTED, lambda r: 1 / r),
+        COUNTS, -1, {"rate": -1.0}, ALL, lambda r: 1 / r),
     "Poisson(log_rate)": Family(
         Poisson, {"log_rate": 1.5}, (-0.5,), lambda t: stats.poisson(np.exp(t)),
-        COUNTS, inf, {"log_rate": nan}, COUNTED, np.exp),
+        COUNTS, inf, {"log_rate": nan}, ALL, np.exp),
     "Binomial(logits)": Family(
         Binomial, {"trials": 7.0, "logits": 0.5}, (7.0, -1.0),
         lambda n, z: stats.binom(n, special.expit(z)), COUNTS, 8, {"logits": nan},
-        COUNTED, lambda n, z: n * special.expit(z) * special.expit(-z), ("trials",)),
+        ALL, lambda n, z: n * special.expit(z) * special.expit(-z), ("trials",)),
     "Binomial(probs)": Family(
         Binomial, {"trials": 7.0, "probs": 0.25}, (7.0, 0.625), stats.binom,
-        COUNTS, -1, {"probs": -0.5}, COUNTED, lambda n, p: n / (p * (1 - p)), ("trials",)),
+        COUNTS, -1, {"probs": -0.5}, ALL, lambda n, p: n / (p * (1 - p)), ("trials",)),
     "NegativeBinomial(mean)": Family(
         NegativeBinomial, {"mean": 2.5, "concentration": 1.5}, (4.0, 20.0), negative_binomial,
         COUNTS, -1, {"mean": -1.0, "concentration": 0.0}),
@@ -267,6 +362,20 @@ FAMILIES = {
         {"concentration": 2.5, "scale": 3.0, "upper": 1.5}, (1.75, 1.5, 4.0),
         lambda k, s, upper: clipped(stats.weibull_min(k, scale=s), -inf, upper),
         TIMES, -1.0, {"scale": -1.0}),
+    "Truncated": Family(
+        lambda loc, scale, **bounds: jaxobj.Truncated(Normal(loc, scale), **bounds),
+        {"loc": 0.5, "scale": 1.0, "lower": -1.0, "upper": 3.0}, (-1.0, 2.0, -1.5, -0.5),
+        lambda m, s, *bounds: kept(stats.norm(m, s), *bounds), REALS, 4.0, {"scale": -1.0}),
+    "Truncated counts": Family(
+        lambda rate, lower: jaxobj.Truncated(Poisson(rate=rate), lower=lower),
+        {"rate": 2.5, "lower": 1.0}, (0.25, 1.0),
+        lambda r, lower: kept(stats.poisson(r), lower - 1, inf),
+        [3, 1, 7], 0, {"rate": -1.0}, fixed=("lower", "x")),
+    "ZeroInflated amounts": Family(
+        lambda concentration, rate, probs: ZeroInflated(Gamma(concentration, rate), probs=probs),
+        {"concentration": 2.5, "rate": 2.0, "probs": 0.25}, (0.5, 0.25, 0.5),
+        lambda a, r, p: with_zeros(p, stats.gamma(a, scale=1 / r)),
+        [2.0, 0.0, 0.0], -1.0, {"concentration": -1.0, "probs": 1.5}),
     "OneHot": Family(
         lambda smoothing: jaxobj.OneHot(jnp.zeros_like(smoothing, int), 3, smoothing=smoothing),
         {"smoothing": 0.25}, (0.5,), None, [1, 0, 2], 3, {}, ("entropy",)),

@@ -1,5 +1,10 @@
 """A family, a KL and a prior written with public names alone, through the whole library."""
 
+import ast
+import inspect
+import re
+import sys
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +12,7 @@ import pytest
 from scipy import integrate, optimize, stats
 
 import jaxobj
-from jaxobj import extend, fit, posterior
+from jaxobj import Normal, extend, fit, posterior
 
 RNG = np.random.default_rng(0)
 X = np.c_[np.ones(80), RNG.normal(size=80)]
@@ -133,3 +138,59 @@ def test_the_combinators_take_outside_families_and_keep_padding_working():
         return jaxobj.nll(Counts(log_rates), [[2.0, 1.0], [np.nan, 0.0]], sample_weight=[1, 0])
 
     np.testing.assert_allclose(jax.grad(padded)(np.zeros(2)), [-1, 0])
+
+
+@pytest.mark.parametrize("name", ["AsymmetricLaplace", "Huber", "Logistic", "Tweedie"])
+def test_the_losses_are_written_with_public_names_alone(name):
+    module = sys.modules[getattr(jaxobj, name).__module__]
+    for node in ast.walk(ast.parse(inspect.getsource(module))):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("jaxobj"):
+            assert {x.name for x in node.names} <= {*extend.__all__, *jaxobj.__all__}
+        assert not (isinstance(node, ast.Attribute) and re.match("_[a-z]", node.attr))
+
+
+def test_two_tails_of_an_outside_family_give_it_intervals_quantiles_and_truncation():
+    q, twin = Logistic(1.0), stats.logistic(1)
+    assert q.quantile(0.9) == pytest.approx(twin.ppf(0.9), rel=1e-6)
+    assert q.log_prob_between(0, 1e-5) == pytest.approx(np.log(twin.cdf(1e-5) - twin.cdf(0)))
+    kept = jaxobj.Truncated(q, lower=2.0)
+    assert kept.log_prob(3.0) == pytest.approx(twin.logpdf(3) - twin.logsf(2), rel=1e-5)
+
+
+class Tilted(jaxobj.Prior):
+    def __call__(self, params):
+        return -jnp.maximum(3 * params["w"], -params["w"]).sum() - 0.5 * params["b"] ** 2
+
+    def kink(self, params):
+        return {"w": extend.Kink(0.0, below=1.0, above=3.0), "b": None}
+
+
+@pytest.mark.parametrize(
+    "prior",
+    [
+        Tilted(),
+        jaxobj.prior_from(jaxobj.AsymmetricLaplace(0.0, 0.25, level=0.75), select="w")
+        + jaxobj.gaussian_prior(scale=1.0, select="b"),
+    ],
+    ids=["subclass", "prior_from"],
+)
+def test_a_two_sided_kink_shrinks_each_side_by_its_own_rate_to_exact_zeros(prior):
+    targets = np.array([-2.0, -0.9, 2.9, 4.0])
+
+    def loglik(params, y):
+        return Normal(params["w"], 1.0).log_prob(y) + Normal(params["b"], 1.0).log_prob(1.0)
+
+    start = {"w": np.zeros(4), "b": 0.0}
+    found = fit.minimize(jaxobj.map_objective(loglik, prior), start, targets)
+    assert found.converged and found.params["b"] == pytest.approx(0.8)
+    np.testing.assert_allclose(found.params["w"], [-1, 0, 0, 1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("name", ["Logistic", "Huber"])
+def test_a_fisher_form_is_the_mean_square_of_the_score(name):
+    q = getattr(jaxobj, name)(0.5, 2.0)
+    change = jax.tree.map(lambda leaf: 0.25 * leaf - 0.75, q)
+    x = np.linspace(-60, 60, 20_001)
+    log_prob, score = jax.jvp(lambda q: q.log_prob(x), (q,), (change,))
+    want = integrate.simpson(np.exp(log_prob) * np.square(score), x=x) / 2
+    assert q.fisher_form()(change) == pytest.approx(want, rel=1e-4)

@@ -17,6 +17,8 @@ class Case(NamedTuple):
     """The inputs to differentiate in."""
     floor: float = 0
     """Errors are relative to max(floor, |true|): 1 for densities, which cross 0."""
+    digits: int = 200
+    """The oracle's. A confident row's gradient is 1e-35 of the terms that it is a difference of."""
 
 
 def converted(source: Callable[..., Any], *places: int, to: Callable[..., Any]) -> Any:

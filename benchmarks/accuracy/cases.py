@@ -12,6 +12,7 @@ from benchmarks.accuracy import oracles as exact
 from benchmarks.accuracy.case import Case, converted, same, two
 from benchmarks.accuracy.class_cases import CLASS_CASES
 from benchmarks.accuracy.more_cases import MORE_CASES
+from benchmarks.accuracy.tail_cases import TAIL_CASES
 from jaxobj import (
     Bernoulli,
     Binomial,
@@ -337,4 +338,5 @@ CASES = [
     ),
     *CLASS_CASES,
     *MORE_CASES,
+    *TAIL_CASES,
 ]

@@ -10,12 +10,6 @@ from mpmath import mp
 
 from benchmarks.accuracy.cases import Case
 
-# A confident row's gradient is 1e-35 of the terms that it is a difference of, and the central
-# difference spends another 60 digits.
-_DIGITS = 200
-_STEP = "1e-60"
-
-
 TOLERANCES = {"float32": (1e-5, 1e-4), "float64": (1e-12, 1e-12)}
 """The errors that jaxobj allows itself in a value and in a gradient."""
 
@@ -39,7 +33,7 @@ def truth(case: Case, count: int, dtype: Any) -> Truth:
     """Draws `count` inputs, seeded by the case's name, and evaluates the oracle on them."""
     rng = np.random.default_rng(zlib.crc32(case.name.encode()))
     drawn = [[np.asarray(x, dtype) for x in case.draw(rng)] for _ in range(count)]
-    with mp.workdps(_DIGITS):
+    with mp.workdps(case.digits):
         rows = [[[mp.mpf(float(v)) for v in x.ravel()] for x in row] for row in drawn]
 
         def oracle(row: list[list[Any]]) -> Any:
@@ -79,7 +73,7 @@ def _gradient(oracle: Callable[..., Any], row: list[list[Any]], which: int) -> l
         x = row[which][entry]
         if mp.isinf(x):
             return 0.0
-        step = mp.mpf(_STEP) * (min(abs(x), 1) or 1)
+        step = mp.mpf(10) ** (-3 * mp.dps // 10) * (min(abs(x), 1) or 1)
         moved = [[*row[which][:entry], x + s, *row[which][entry + 1 :]] for s in (step, -step)]
         up, down = (oracle([*row[:which], m, *row[which + 1 :]]) for m in moved)
         return float((up - down) / (2 * step))

@@ -35,6 +35,21 @@ def refined(plain: Array, accurate: Array) -> Array:
     return with_slopes(accurate, (plain, jnp.ones_like(accurate)))
 
 
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def refuse_derivative(x: Array, message: str) -> Array:
+    """`x`, whose derivative raises this message, unless `stop_gradient` has discarded it."""
+    return x
+
+
+def _refuse(message: str, _: None, cotangent: Any) -> tuple[None]:
+    if not isinstance(cotangent, SymbolicZero):
+        raise TypeError(message)
+    return (None,)
+
+
+refuse_derivative.defvjp(lambda x, _: (x.value, None), _refuse, symbolic_zeros=True)
+
+
 def derivative(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     """The derivative of an elementwise function."""
     return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]

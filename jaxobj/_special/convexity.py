@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxobj._core.derivatives import constant, divide, reciprocal, refined, with_slopes
 from jaxobj._special.deviance import deviance, exp_excess, log_ratio, magnitude
+from jaxobj._special.series import gauss_rule
 from jaxobj._special.stirling import digamma_remainder, stirling_error
 
 
@@ -47,10 +48,9 @@ def log_gamma_gap(x: Array, step: Array) -> Array:
     return with_slopes(value, (x, slope_change(one, x, step) - u))
 
 
-def gauss_rule(count: int, like: Array) -> tuple[np.ndarray, np.ndarray]:
+def trailing_rule(count: int, like: Array) -> tuple[np.ndarray, np.ndarray]:
     """Nodes and weights on [0, 1], on an axis after those of `like`; twice as many in float64."""
-    nodes, weights = np.polynomial.legendre.leggauss(count * like.dtype.itemsize // 4)
-    rule = np.array([(1 + nodes) / 2, weights / 2], like.dtype)
+    rule = np.array(gauss_rule(count * like.dtype.itemsize // 4), like.dtype)
     nodes, weights = rule.reshape(2, *(1,) * like.ndim, -1)
     return nodes, weights
 
@@ -60,6 +60,6 @@ def _stirling_gap(a: Array, b: Array, step: Array, order: int) -> Array:
     direct -= step * stirling_error(a, order + 1)
     # Within a factor of 2 that cancels, so integrate the second derivative instead.
     near = (b < 2 * a) & (a < 2 * b)
-    (t, weights), step = gauss_rule(6, a), jnp.where(near, step, 0)
+    (t, weights), step = trailing_rule(6, a), jnp.where(near, step, 0)
     second = stirling_error(a[..., None] + t * step[..., None], order + 2)
     return jnp.where(near, step * step * (weights * (1 - t) * second).sum(-1), direct)

@@ -7,7 +7,7 @@ from jax import Array
 
 from jaxobj._core.checks import POSITIVE, Range
 from jaxobj._core.derivatives import constant, divide, reciprocal, refined, times, with_slopes
-from jaxobj._special.elementary import exp
+from jaxobj._special.elementary import exp, flushed
 from jaxobj._special.exact import Pair, as_pair, exp_pair, log_pair, rounded_here
 from jaxobj._special.series import SERIES_RADIUS, exp_tail
 
@@ -68,7 +68,8 @@ def log_ratio(a: Magnitude, b: Magnitude, gap: Array | None = None) -> Array:
         if plain.value.size == 1 != log.log.size:  # One logarithm, not many exponentials.
             high, low = log_pair(constant(plain.value))
             accurate = sign * (rounded_here(log.log - high) - low)
-            return refined(by_logs, jnp.where(jnp.isfinite(plain.log), accurate, by_logs))
+            usable = jnp.isfinite(plain.log) & (flushed(plain.value) != 0)
+            return refined(by_logs, jnp.where(usable, accurate, by_logs))
         gap = exact_value(a).minus(exact_value(b)).high
     gap = constant(a.value - b.value if gap is None else gap)
     excess = jnp.abs(gap) / constant(jnp.minimum(a.value, b.value))

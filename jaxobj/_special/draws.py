@@ -8,21 +8,32 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._core.derivatives import constant
+from jaxobj._core.derivatives import constant, divide
 from jaxobj._core.types import Shape
+from jaxobj._special.deviance import Magnitude
 from jaxobj._special.elementary import exp, larger
 
 _LARGE = {"float32": 1e4, "float64": 1e8}
 
 
-def log_gamma(key: Array, concentration: Array, shape: Shape) -> Array:
-    """The logarithms of gamma draws of rate 1, which survive where the draws underflow."""
-    return _gamma(key, concentration, shape)[1]
+def gamma(key: Array, concentration: Array, shape: Shape) -> Magnitude:
+    """Gamma draws of rate 1, and their logarithms, which survive where the draws underflow.
 
-
-def gamma(key: Array, concentration: Array, shape: Shape) -> Array:
-    """Gamma draws of rate 1, differentiable in the concentration."""
-    return _gamma(key, concentration, shape)[0]
+    Both are differentiable in the concentration.
+    """
+    (first, second, third), a = jax.random.split(key, 3), concentration
+    small, sparse = a < _LARGE[a.dtype.name], a < 1
+    # JAX's own derivative of a draw that underflows is too small. So below a concentration of 1,
+    # take a draw of concentration + 1 times a uniform number to the power 1/concentration.
+    logs = jax.random.loggamma(
+        first, jnp.where(sparse, a + 1, jnp.where(small, a, 1)), shape, a.dtype
+    )
+    logs -= jnp.where(sparse, divide(jax.random.exponential(third, shape, a.dtype), a), 0)
+    # Wilson and Hilferty: the cube root of a gamma draw is nearly normal.
+    large = jnp.where(small, 1e4, a)
+    step = (jax.random.normal(second, shape, a.dtype) - 1 / (3 * large**0.5)) / (3 * large**0.5)
+    draws = large + large * step * (3 + step * (3 + step))
+    return Magnitude(jnp.where(small, exp(logs), draws), jnp.where(small, logs, jnp.log(draws)))
 
 
 def poisson(key: Array, rate: Array, shape: Shape) -> Array:
@@ -41,7 +52,7 @@ def binomial(key: Array, trials: Array, chance: Array, shape: Shape) -> Array:
     # A count is how many of n uniforms lie below p. Only the `few` lowest can, but for a chance of
     # 1e-20, and they are uniform below the next one, whose place is a beta draw.
     few = jnp.minimum(n, jnp.ceil(mean + 10 * jnp.sqrt(mean) + 30))
-    below, above = gamma(first, jnp.stack([few + 1, jnp.maximum(n - few, 1)]), (2, *shape))
+    below, above = gamma(first, jnp.stack([few + 1, jnp.maximum(n - few, 1)]), (2, *shape)).value
     scaled = jnp.minimum(p * jnp.where(few < n, 1 + above / below, 1), 1)
     few, scaled = jnp.where(small, few, 0), jnp.where(small, scaled, 0)
     exact = jax.random.binomial(second, few, scaled, shape, p.dtype)
@@ -51,16 +62,6 @@ def binomial(key: Array, trials: Array, chance: Array, shape: Shape) -> Array:
 def positive(x: Array) -> Array:
     """Lifts a draw that has underflowed to the least positive number, inside its support."""
     return larger(x, float(jnp.finfo(x.dtype).tiny))
-
-
-def _gamma(key: Array, a: Array, shape: Shape) -> tuple[Array, Array]:
-    (first, second), small = jax.random.split(key), a < _LARGE[a.dtype.name]
-    logs = jax.random.loggamma(first, jnp.where(small, a, 1), shape, a.dtype)
-    # Wilson and Hilferty: the cube root of a gamma draw is nearly normal.
-    large = jnp.where(small, 1e4, a)
-    step = (jax.random.normal(second, shape, a.dtype) - 1 / (3 * large**0.5)) / (3 * large**0.5)
-    draws = large + large * step * (3 + step * (3 + step))
-    return jnp.where(small, exp(logs), draws), jnp.where(small, logs, jnp.log(draws))
 
 
 def _skewed_count(

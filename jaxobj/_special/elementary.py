@@ -28,7 +28,12 @@ def softplus(x: Array) -> Array:
 def log_add_exp(a: Array, b: Array) -> Array:
     """log(eᵃ + eᵇ)."""
     high, low = jnp.where(a > b, a, b), jnp.where(a > b, b, a)
-    return high + softplus(jnp.where(jnp.isinf(high), -jnp.inf, low - high))
+    return high + softplus(jnp.where(jnp.isinf(high) & ~jnp.isnan(low), -jnp.inf, low - high))
+
+
+def flushed(x: Array) -> Array:
+    """`x`, with 0 for a subnormal number. Devices, and even a CPU's operations, differ on those."""
+    return jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, 0, x)
 
 
 def larger(x: Array, bound: Array | float) -> Array:

@@ -30,9 +30,37 @@ class Pair(NamedTuple):
         high, low = difference(self.high, other.high)
         return difference(high, other.low - self.low - low)
 
+    def plus(self, other: "Pair") -> "Pair":
+        """The sum of two pairs."""
+        return self.minus(Pair(-other.high, -other.low))
 
-def as_pair(x: Array, dtype: np.dtype) -> Pair:
+    def times(self, other: "Pair") -> "Pair":
+        """The product of two pairs."""
+        first, second, third, _ = _partial_products(self.high, other.high)
+        high = rounded_here(first + second + third)
+        cross = self.high * other.low + self.low * other.high
+        return difference(high, minus_product(high, self.high, other.high) - cross)
+
+    def over(self, other: "Pair") -> "Pair":
+        """The quotient of two pairs, to one and a half times the digits of a float."""
+        inverse = 1 / other.high
+        high = split(self.high * inverse).high
+        rest = minus_product(self.high, high, other.high) + (self.low - high * other.low)
+        return _ordered_sum(high, rounded_here(rest * inverse))
+
+    def log(self) -> "Pair":
+        """The logarithm of a positive, finite pair."""
+        high, low = log_pair(self.high)
+        return Pair(high, low + self.low / self.high)
+
+    def where(self, mask: Array, other: "Pair") -> "Pair":
+        """This pair where the mask is True, and else the other."""
+        return Pair(jnp.where(mask, self.high, other.high), jnp.where(mask, self.low, other.low))
+
+
+def as_pair(x: Array, dtype: np.dtype | None = None) -> Pair:
     """Casts to `dtype` without loss: float32 alone cannot hold every integer above 2²⁴."""
+    dtype = dtype or x.dtype
     high = x.astype(dtype)
     if x.dtype.itemsize < 4 or not jnp.issubdtype(x.dtype, jnp.integer):
         return Pair(high, jnp.zeros_like(high))
@@ -80,10 +108,10 @@ def exp_pair(x: Array) -> Pair:
     # x − octave·log 2, with log 2 in two short parts whose multiples are exact, and a remainder.
     reduced = rounded_here(x - octave * (355 / 512))
     step = octave * (-3560 / 2**24)
-    r = _split(reduced - step).high
+    r = split(reduced - step).high
     rest = rounded_here(rounded_here(reduced - r) - step) - octave * -1.904654299957768e-09
     # eʳ = 1 + r + r²/2 + tail. The first three are exact and the tail is below 0.008.
-    head = _split(1 + r).high
+    head = split(1 + r).high
     lost = r - rounded_here(head - 1)
     high, low = _ordered_sum(head, r * r / 2)
     low += lost + exp_tail(r, start=3)
@@ -97,13 +125,13 @@ def exp_pair(x: Array) -> Pair:
 
 
 def log_pair(x: Array) -> Pair:
-    """log x for a positive, finite x, with about two more digits than one float holds."""
+    """log x for a finite x that is positive and not subnormal, with about two more digits."""
     info = jnp.finfo(x.dtype)
     bits = lax.bitcast_convert_type(x, f"int{info.bits}")
     octave = (bits - np.array(math.sqrt(0.5), x.dtype).view(bits.dtype)) >> info.nmant
     f = lax.bitcast_convert_type(bits - (octave << info.nmant), x.dtype) - 1
     # log(1 + f) = f − f²/2 + tail. The first two are exact and the tail is below 0.02.
-    upper, lower = _split(f)
+    upper, lower = split(f)
     head = rounded_here(f - 0.5 * upper * upper)
     rest = (rounded_here(f - head) - 0.5 * upper * upper) - lower * (upper + 0.5 * lower)
     rest += f * f * f * interpolated(_log_tail, math.sqrt(0.5) - 1, math.sqrt(2) - 1, (9, 20), f)
@@ -111,13 +139,6 @@ def log_pair(x: Array) -> Pair:
     # octave·log 2, with log 2 as a short part whose multiples are exact, and a remainder.
     high, low = _ordered_sum(octave * (355 / 512), head)
     return _ordered_sum(high, (low + octave * -2.1219444005469058e-4) + rest)
-
-
-def quotient(a: Pair, b: Pair) -> Pair:
-    """a / b, with a high part of half the bits, whose products with its like are exact."""
-    inverse = 1 / b.high
-    high = _split(a.high * inverse).high
-    return Pair(high, (minus_product(a.high, high, b.high) + (a.low - high * b.low)) * inverse)
 
 
 def rounded_here(x: Array) -> Array:
@@ -146,10 +167,10 @@ def _log_tail(f: float) -> float:
 
 def _partial_products(a: Array, b: Array) -> list[Array]:
     """Four exact products that add up to a·b, the largest first."""
-    return [i * j for i in _split(a) for j in _split(b)]
+    return [i * j for i in split(a) for j in split(b)]
 
 
-def _split(x: Array) -> Pair:
+def split(x: Array) -> Pair:
     """The upper and lower halves of the significand."""
     info = jnp.finfo(x.dtype)
     # Rounding the bits by hand takes two operations, where `reduce_precision` takes about ten.

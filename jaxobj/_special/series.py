@@ -46,6 +46,12 @@ def interpolated(
     return polynomial(_interpolate(function, low, high, degrees[x.dtype == jnp.float64]), x)
 
 
+def gauss_rule(size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The nodes and weights of the Gauss-Legendre rule on [0, 1]."""
+    nodes, weights = np.polynomial.legendre.leggauss(size)
+    return (1 + nodes) / 2, weights / 2
+
+
 def log1p_of_fraction(x: Array) -> Array:
     """log(1 + x) for x in [0, 1], as the series of 2·atanh(x/(2 + x)): cheaper than `log1p`."""
     terms = 17 if x.dtype == jnp.float64 else 7

@@ -1,34 +1,106 @@
-"""The logarithms of standard distribution functions, accurate in both tails.
-
-Each takes the standardised point `z`, and the same as an exact `Pair`. Near 1 a distribution
-function is 1 − e^(−big), and the exponential would magnify the rounding of `z`.
-"""
+"""The two tails of a distribution as logarithms, and those of the standard normal."""
 
 import math
+from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxobj._core.derivatives import divide, refined, with_slopes
-from jaxobj._special.elementary import exp
-from jaxobj._special.exact import Pair
+from jaxobj._core.derivatives import divide, reciprocal, refined, with_slopes
+from jaxobj._core.types import Shape
+from jaxobj._special.elementary import exp, expm1
+from jaxobj._special.exact import split
 from jaxobj._special.series import interpolated, log1p_of_fraction
 
 _ROOT_2PI = math.sqrt(2 * math.pi)
 _PIVOT = 4.0  # (t − 4)/(t + 4) maps [0, ∞) to [−1, 1), where Mills's ratio is nearly polynomial.
 
 
-def normal_log_cdf(z: Array, exact: Pair) -> Array:
-    """log Φ(z). The high part of `exact` is short enough to square without rounding."""
+class Tails(NamedTuple):
+    """log P(X ≤ x) and log P(X > x). Each is accurate, also where it is close to 0."""
+
+    below: Array
+    above: Array
+
+    @staticmethod
+    def from_one(
+        lower: Array, log_mass: Array, mass: Array | None = None, *, at_most_half: bool = False
+    ) -> "Tails":
+        """Both tails, given one: that below x where `lower` is True, and else that above.
+
+        Args:
+            lower: Which tail is given.
+            log_mass: The logarithm of its probability.
+            mass: The probability, if it is known more accurately than exp(log_mass).
+            at_most_half: Promises that the probability is at most ½, which saves work.
+        """
+        mass = exp(log_mass) if mass is None else refined(exp(log_mass), mass)
+        if at_most_half:
+            odds = mass / (1 - mass)
+            other = with_slopes(-log1p_of_fraction(odds), (log_mass, -odds))
+        else:
+            rest = jnp.where(mass > 0.5, -expm1(log_mass), 1 - mass)
+            odds = jnp.where(rest == 0, 0, divide(mass, jnp.where(rest == 0, 1, rest)))
+            other = jnp.where(mass > 0.5, jnp.log(rest), jnp.log1p(-mass))
+            other = with_slopes(other, (log_mass, -odds))
+        return Tails(jnp.where(lower, log_mass, other), jnp.where(lower, other, log_mass))
+
+    def at_ends(self, x: Array, before: Array, after: Array) -> "Tails":
+        """The tails, but exact where `x` is before or after the support, and NaN where it is NaN.
+
+        They must have been computed with a harmless stand-in for such an `x`.
+        """
+
+        def end(tail: Array, first: float, last: float) -> Array:
+            edge = jnp.where(jnp.isnan(x), jnp.nan, jnp.where(before, first, last))
+            kept = ~(before | after | jnp.isnan(x)) | jnp.isnan(tail)
+            return jnp.where(kept, tail, edge.astype(tail.dtype))
+
+        return Tails(end(self.below, -np.inf, 0.0), end(self.above, 0.0, -np.inf))
+
+
+class Level(NamedTuple):
+    """A quantile's level, held as its smaller tail, so that a level close to 1 is not rounded."""
+
+    lower: Array
+    """Whether that is the tail below the quantile."""
+    mass: Array
+    """Its probability, which may have underflowed."""
+    log_mass: Array
+
+    @staticmethod
+    def of(probability: Array) -> "Level":
+        """The level at which the distribution function is `probability`."""
+        lower = probability <= 0.5
+        mass = jnp.where(lower, probability, 1 - probability)
+        return Level(lower, mass, jnp.log(mass))
+
+    @staticmethod
+    def random(key: Array, shape: Shape, dtype: np.dtype) -> "Level":
+        """Uniform levels, which are never 0 or 1."""
+        half_step = float(jnp.finfo(dtype).epsneg)
+        return Level.of(jax.random.uniform(key, shape, dtype) + half_step)
+
+    def tails(self) -> Tails:
+        """The logarithms of the level, and of 1 less the level."""
+        other = jnp.where(self.mass == 0.5, self.log_mass, 0)
+        found = Tails.from_one(self.lower, self.log_mass, self.mass, at_most_half=True)
+        return Tails(*(refined(tail, jnp.where(other == 0, tail, other)) for tail in found))
+
+
+def normal_log_cdf(z: Array, lost: Array) -> Array:
+    """log Φ(z + lost), where `lost` is the rounding error of z, which e^(−z²/2) would magnify."""
     lower = z < 0
     t = jnp.where(lower, -z, z)
-    squared = 0.5 * exact.high * exact.high + exact.low * (exact.high + 0.5 * exact.low)
+    high, low = split(jax.lax.stop_gradient(z))
+    squared = 0.5 * high * high + (low + lost) * (high + 0.5 * low)
     half_square = refined(0.5 * z * z, jnp.where(t < 100, squared, 0.5 * z * z))
-    inverse = divide(jnp.ones_like(t), t + _PIVOT)
-    scaled = interpolated(_scaled_mills, -1, 1, (11, 24), 1 - 2 * _PIVOT * inverse)
+    scaled, inverse = _mills_factors(t)
     density = exp(-jnp.where(t < 100, half_square, 5e3)) / _ROOT_2PI
     beyond = density * scaled * inverse
-    # One quotient serves as the slope on either side.
+    # One quotient serves as the derivative on either side.
     slope = divide(jnp.where(lower, t + _PIVOT, density), jnp.where(lower, scaled, 1 - beyond))
     value = jnp.where(
         lower,
@@ -38,12 +110,40 @@ def normal_log_cdf(z: Array, exact: Pair) -> Array:
     return with_slopes(value, (z, slope), where=value != -jnp.inf)
 
 
-def laplace_log_cdf(z: Array, exact: Pair) -> Array:
-    """The logarithm of the standard Laplace distribution function."""
-    lower = z < 0
-    beyond = exp(-jnp.where(lower, 0, refined(z, jnp.where(z < 1e3, exact.high + exact.low, z))))
-    odds = beyond / (2 - beyond)
-    return with_slopes(jnp.where(lower, z - math.log(2), -log1p_of_fraction(odds)), (z, odds))
+def mills_ratio(t: Array) -> Array:
+    """(1 − Φ(t))/φ(t) for t ≥ 0: the standard normal's tail over its density."""
+    scaled, inverse = _mills_factors(t)
+    return scaled * inverse
+
+
+def normal_quantile(level: Level) -> Array:
+    """The quantile of the standard normal, also at a level that underflows."""
+    depth = _normal_depth(level.mass, level.log_mass)
+    return jnp.where(level.lower, -depth, depth)
+
+
+@jax.custom_jvp
+def _normal_depth(mass: Array, log_mass: Array) -> Array:
+    """The t at which 1 − Φ(t) is the mass."""
+    # Far out, two Newton steps on log(1 − Φ) from its asymptote are exact to rounding.
+    t = jnp.sqrt(-2 * log_mass - jnp.log(-4 * math.pi * log_mass))
+    for _ in range(2):
+        ratio = mills_ratio(t)
+        t += ratio * (jnp.log(ratio / _ROOT_2PI) - 0.5 * t * t - log_mass)
+    return jnp.where(log_mass < -60, t, -jax.scipy.special.ndtri(mass))
+
+
+@_normal_depth.defjvp
+def _normal_depth_jvp(
+    primals: tuple[Array, ...], tangents: tuple[Array, ...]
+) -> tuple[Array, Array]:
+    t = _normal_depth(*primals)
+    return t, -mills_ratio(t) * tangents[1]
+
+
+def _mills_factors(t: Array) -> tuple[Array, Array]:
+    inverse = reciprocal(t + _PIVOT)
+    return interpolated(_scaled_mills, -1, 1, (11, 24), 1 - 2 * _PIVOT * inverse), inverse
 
 
 def _scaled_mills(u: float) -> float:

@@ -4,7 +4,7 @@ import abc
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +12,33 @@ import numpy as np
 from jax import Array
 
 from jaxobj._core.arrays import as_array, as_exact, is_float, promote, with_rank, working_dtype
-from jaxobj._core.checks import as_key, common_shape, require_one_index, whole_number
+from jaxobj._core.checks import UNIT_INTERVAL, as_key, common_shape, require_one_index, whole_number
 from jaxobj._core.derivatives import constant
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._core.value import Value
 from jaxobj._kernels.platform import map_batch, map_entries
+from jaxobj._special.tails import Level, Tails
+from jaxobj.distributions.intervals import log_mass_between
+from jaxobj.distributions.quantiles import solve_quantile
 
 _Family = TypeVar("_Family", bound="Distribution")
+_TAIL_METHODS = ("log_cdf", "log_survival")
+
+
+class Kink(NamedTuple):
+    """A corner in a negative log-density, which lets a solver handle it exactly.
+
+    −log_prob(x) is below·max(loc − x, 0) + above·max(x − loc, 0), plus a smooth function.
+    """
+
+    loc: Array
+    below: Array
+    above: Array
+
+    @property
+    def rate(self) -> Array:
+        """The factor of |x − loc|. The rest of the corner is linear, and so smooth."""
+        return (self.below + self.above) / 2
 
 
 class Distribution(Value, abc.ABC):
@@ -42,7 +62,9 @@ class Distribution(Value, abc.ABC):
     discrete: bool | None = None
     """Whether `log_prob` is the logarithm of a mass, not of a density; `None` if not declared."""
 
-    _short_formulas: tuple[str, ...] = ()  # These cost less than a change of layout would.
+    cheap_density = False
+    """Set this if `log_density` is a few operations, for which no change of layout would pay."""
+
     _has_wide_rows = False  # Its formulas are row kernels, of any batch axes.
     _built_ranks: tuple[tuple[str, int], ...] = ()
 
@@ -80,14 +102,111 @@ class Distribution(Value, abc.ABC):
         """
         return self._at(x, "log_density")
 
+    def log_cdf(self, x: ArrayLike) -> Array:
+        """log P(X ≤ x), for a distribution of single numbers.
+
+        It is accurate in both tails, also where the probability underflows or rounds to 1.
+
+        Args:
+            x: Points that broadcast with the batch. They may be infinite.
+
+        Returns:
+            An array of the common shape. Where it is −inf, or `x` is NaN, its gradient is 0.
+
+        Examples:
+            >>> from jaxobj import Poisson
+            >>> print(f"{Poisson(rate=1000.0).log_cdf(10):.2f}")
+            -946.02
+        """
+        return self.require_tails("log_cdf")._at(x, "_log_cdf")
+
+    def log_survival(self, x: ArrayLike) -> Array:
+        """log P(X > x), with the arguments and the accuracy of `log_cdf`.
+
+        Examples:
+            >>> from jaxobj import Gamma
+            >>> print(f"{Gamma(2.0, 1.0).log_survival(1000.0):.2f}")
+            -993.09
+        """
+        return self.require_tails("log_survival")._at(x, "_log_survival")
+
+    def log_prob_between(self, lower: ArrayLike, upper: ArrayLike) -> Array:
+        """log P(lower < X ≤ upper), accurate for a narrow interval and far out in a tail.
+
+        It is the likelihood of an interval-censored time, a rounded measurement, a pixel or an
+        ordinal label.
+
+        Args:
+            lower: The open ends, which broadcast with the batch. They may be −inf.
+            upper: The closed ends, likewise. They may be inf.
+
+        Returns:
+            An array of the common shape. It is −inf for an empty interval and NaN for a NaN
+            end, both with zero gradient.
+
+        Examples:
+            >>> from jaxobj import Normal
+            >>> print(f"{Normal(0.0, 1.0).log_prob_between(30.0, 30.125):.3f}")
+            -454.345
+        """
+        self.require_tails("log_prob_between")
+        ends = self._observed(lower, "lower"), self._observed(upper, "upper")
+        require_one_index({"lower": lower, "upper": upper})
+        common_shape(
+            {"lower": ends[0].shape, "upper": ends[1].shape, "the batch": self.batch_shape}
+        )
+        return _evaluate(self, "log_mass_between", *ends)
+
+    def quantile(self, level: ArrayLike) -> Array:
+        """The least x at which P(X ≤ x) reaches the level. Levels 0 and 1 give the support's ends.
+
+        Args:
+            level: Probabilities that broadcast with the batch.
+
+        Returns:
+            Floats of the common shape. A continuous quantile is differentiable in the level and
+            in the parameters.
+
+        Examples:
+            >>> from jaxobj import StudentT
+            >>> print(f"{StudentT(5.0, 0.0, 1.0).quantile(0.975):.4f}")
+            2.5706
+        """
+        self.require_tails("quantile")
+        UNIT_INTERVAL.parameter(level, "level", "A level is a probability, such as 0.95.")
+        return _evaluate(self, "_at_level", self._observed(level, "level"))
+
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
         """Independent draws, of shape `shape + batch_shape + event_shape`.
 
         Continuous draws are differentiable in the parameters. Counts are floats, so that an
         invalid parameter can give NaN and a large count cannot overflow.
         """
-        sizes = shape if isinstance(shape, Sequence) else (shape,)
-        return _sample(self, as_key(key, "key"), tuple(whole_number(x, "shape", 0) for x in sizes))
+        return _sample(self, as_key(key, "key"), _as_shape(shape))
+
+    def sample_and_log_prob(
+        self, key: Array, shape: int | Sequence[int] = ()
+    ) -> tuple[Array, Array]:
+        """The draws of `sample`, and the log-probability that each had before it was rounded.
+
+        Use it to estimate an entropy or a KL. `log_prob` sees only the rounded draw, which is
+        wrong where that has underflowed or saturated, as for a sparse `Beta` or a `TanhNormal`.
+
+        Args:
+            key: A random key.
+            shape: The number of draws, or a shape.
+
+        Returns:
+            The draws, and an array of shape `shape + batch_shape`. Both are differentiable in
+            the parameters, through continuous draws too.
+
+        Examples:
+            >>> from jaxobj import Beta
+            >>> _, log_prob = Beta(0.1, 0.1).sample_and_log_prob(jax.random.key(0), 100_000)
+            >>> print(f"{-log_prob.mean():.0f}")
+            -6
+        """
+        return _sample_and_log_prob(self, as_key(key, "key"), _as_shape(shape))
 
     @abc.abstractmethod
     def log_density(self, x: Array) -> Array:
@@ -98,9 +217,85 @@ class Distribution(Value, abc.ABC):
 
     def draw(self, key: Array, shape: Shape) -> Array:
         """The sampler behind `sample`. The parameters are `aligned`, and broadcast to `shape`."""
-        raise NotImplementedError(
-            f"{type(self).__name__} has no sampler. Give it a method draw(self, key, shape)."
-        )
+        if self._overrides("exact_draw"):
+            return self.exact_draw(key, shape)[0]
+        if not self._overrides("sample"):
+            raise NotImplementedError(
+                f"{type(self).__name__} has no sampler. Give it a method draw(self, key, shape)."
+            )
+        grown = tuple(axis for axis, size in enumerate(self.batch_shape) if size != shape[axis])
+        draws = self.sample(key, tuple(shape[axis] for axis in grown))
+        draws = draws.squeeze(tuple(len(grown) + axis for axis in grown))
+        return jnp.moveaxis(draws, tuple(range(len(grown))), grown)
+
+    def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:
+        """The draws, and then any arrays of their shape that hold what rounding has lost.
+
+        A family whose draws can underflow or saturate implements this in place of `draw`.
+        """
+        return (self.draw(key, shape),)
+
+    def exact_log_density(self, *draw: Array) -> Array:
+        """The log-density of a result of `exact_draw`, which may have had other parameters."""
+        return self.log_density(draw[0])
+
+    def log_tails(self, x: Array) -> Tails:
+        """The formula behind `log_cdf` and `log_survival`, on inputs as for `log_density`.
+
+        A family may implement those two methods instead.
+        """
+        x = self._as_float(x)
+        point = jnp.where(jnp.isfinite(x), jnp.floor(x) if self.discrete else x, 1)
+        point = jnp.broadcast_to(point, jnp.broadcast_shapes(x.shape, self.batch_shape))
+        given = [getattr(self, name)(point) for name in _TAIL_METHODS if self._overrides(name)]
+        lower = jnp.asarray(self._overrides("log_cdf"))
+        tails = Tails(*given) if len(given) == 2 else Tails.from_one(lower, *given)
+        return tails.at_ends(x, x == -jnp.inf, x == jnp.inf)
+
+    def log_mass_between(self, lower: Array, upper: Array) -> Array:
+        """The formula behind `log_prob_between`. The default uses the tails and the density."""
+        return log_mass_between(self, lower, upper)
+
+    def inverse_cdf(self, level: Level) -> Array:
+        """The formula behind `quantile`, strictly between 0 and 1. The default finds a root."""
+        return solve_quantile(self, level)
+
+    @property
+    def has_tails(self) -> bool:
+        """Whether this has `log_cdf`, `log_survival`, `log_prob_between` and `quantile`."""
+        return not self.event_shape and any(map(self._overrides, ("log_tails", *_TAIL_METHODS)))
+
+    def require_tails(self, user: str) -> Self:
+        """Raises unless this `has_tails`. `user` names what needs them."""
+        if not self.has_tails:
+            inner = [x for x in self._parameters().values() if isinstance(x, Distribution)]
+            name = " of ".join(type(x).__name__ for x in (self, *inner))
+            raise TypeError(
+                f"{user} needs a distribution of single numbers that has a log_cdf and a "
+                f"log_survival, but this {name} has none. Estimate a tail or a quantile from the "
+                "draws of sample, or give your own family those two methods."
+            )
+        return self
+
+    @property
+    def endpoints(self) -> tuple[Array | float, Array | float]:
+        """The ends of the support, which are the quantiles at the levels 0 and 1."""
+        return -np.inf, np.inf
+
+    @property
+    def point_masses(self) -> tuple[Array | float, ...]:
+        """The points at which a family that is otherwise a density scores a probability."""
+        return ()
+
+    @property
+    def kink(self) -> Kink | None:
+        """The corner of −`log_prob`, if it has one, with arrays that broadcast to one draw."""
+        return None
+
+    @property
+    def breakpoints(self) -> tuple[Array, ...]:
+        """The points where the density is not smooth, in order. Integrals are split at them."""
+        return () if self.kink is None else (self.kink.loc,)
 
     def fisher_form(self) -> Callable[[Self], Array] | None:
         """KL(self‖self + change) to second order, if that is much cheaper than the KL's Hessian."""
@@ -143,19 +338,51 @@ class Distribution(Value, abc.ABC):
 
         return self._replace({name: align(name, x) for name, x in self._parameters().items()})
 
+    def store(self, **parameters: Any) -> None:
+        """Sets parameters whose names are also those of properties. One not given is `None`."""
+        vars(self).update(parameters)
+
+    def given(self, name: str) -> Any:
+        """A parameter as `store` got it, or `None` if it came in another form."""
+        return vars(self)[name]
+
+    def read(self, name: str, otherwise: Callable[[Self], Array]) -> Array:
+        """A parameter as it was given, or else `otherwise(self)`, in the working dtype."""
+        given = self.given(name)
+        return otherwise(jax.tree.map(promote, self)) if given is None else given
+
     def _at(self, x: ArrayLike, formula: str) -> Array:
         """Checks observations, and runs the method of this name on `aligned` inputs."""
-        if hasattr(x, "iloc") and np.ndim(x) > len(self.event_shape):
-            require_one_index(self._labelled() | {"the observation": x})
-        x = (as_exact if self.discrete else as_array)(x, "the observation")
-        self.check_observation(x.shape)
-        return _evaluate(self, x, formula)
+        return _evaluate(self, formula, self._observed(x, "the observation"))
 
-    def _apply(self, formula: str, x: Array) -> Array:
+    def _observed(self, x: ArrayLike, name: str) -> Array:
+        if hasattr(x, "iloc") and np.ndim(x) > len(self.event_shape):
+            require_one_index(self._labelled() | {name: x})
+        x = (as_exact if self.discrete else as_array)(x, name)
+        self.check_observation(x.shape)
+        return x
+
+    def _apply(self, formula: str, *points: Array) -> Array:
         """Runs the method of this name, on inputs that are `aligned` already."""
-        if formula in self._short_formulas:
-            return getattr(self, formula)(x)
-        return laid_out(lambda q, x: getattr(q, formula)(x), (self,), x)
+        if self.cheap_density and formula == "log_density":
+            return self.log_density(*points)
+        return laid_out(lambda q, points: getattr(q, formula)(*points), (self,), points)
+
+    def _log_cdf(self, x: Array) -> Array:
+        return self.log_tails(x).below
+
+    def _log_survival(self, x: Array) -> Array:
+        return self.log_tails(x).above
+
+    def _at_level(self, level: Array) -> Array:
+        level, (first, last) = self._as_float(level), self.endpoints
+        inside = (level > 0) & (level < 1)
+        x = self.inverse_cdf(Level.of(jnp.where(inside, level, 0.5)))
+        end = jnp.where(level == 0, first, jnp.where(level == 1, last, jnp.nan)).astype(x.dtype)
+        return jnp.where(inside | jnp.isnan(x), x, end)
+
+    def _overrides(self, method: str) -> bool:
+        return getattr(type(self), method) is not getattr(Distribution, method)
 
     def _labelled(self) -> dict[str, Any]:
         """The pandas objects that gave the batch its rows, until a transformation rebuilds it."""
@@ -166,19 +393,6 @@ class Distribution(Value, abc.ABC):
 
     def _as_float(self, x: Array) -> Array:
         return x.astype(working_dtype(self))
-
-    def _store(self, **parameters: Any) -> None:
-        """Sets parameters whose names are also those of properties, which read them by `_given`."""
-        vars(self).update(parameters)
-
-    def _given(self, name: str) -> Any:
-        """A parameter as it was given, or `None` if it came in another form."""
-        return vars(self)[name]
-
-    def _read(self, name: str, otherwise: Callable[[Self], Array]) -> Array:
-        """A parameter as it was given, or else worked out from the form that was."""
-        given = self._given(name)
-        return otherwise(jax.tree.map(promote, self)) if given is None else given
 
     def _parameters(self) -> dict[str, Any]:
         fields = vars(self).items()
@@ -284,12 +498,19 @@ def statistic(formula: Callable[[_Family], Array]) -> Callable[[_Family], Array]
     return functools.wraps(formula)(lambda q: compute(q))
 
 
-def independent_draws(q: Distribution, key: Array, shape: Shape) -> Array:
-    """A draw for each element of `shape`, to which q's batch, of that rank, broadcasts."""
-    grown = tuple(axis for axis, size in enumerate(q.batch_shape) if size != shape[axis])
-    draws = q.sample(key, tuple(shape[axis] for axis in grown))
-    draws = draws.squeeze(tuple(len(grown) + axis for axis in grown))
-    return jnp.moveaxis(draws, tuple(range(len(grown))), grown)
+def is_point_mass(q: Distribution, x: Array) -> Array:
+    """Where q's `log_density` at `x` is that of a probability, and not of a density."""
+    found = (x == point for point in q.point_masses)
+    return functools.reduce(jnp.logical_or, found, jnp.full_like(x, bool(q.discrete), bool))
+
+
+def just_below(q: Distribution, x: Array) -> Array:
+    """The point at which q's `log_cdf` is log P(X < x): the float before `x`, if `x` has mass."""
+    if not q.discrete and not q.point_masses:
+        return x
+    fixed = constant(x)
+    step = jnp.maximum(fixed - jnp.nextafter(fixed, -jnp.inf), jnp.finfo(x.dtype).tiny)
+    return x - jnp.where(is_point_mass(q, x) & jnp.isfinite(x), step, 0)
 
 
 def direct_unless_close(direct: Array, entropy: Array, kl: Array) -> Array:
@@ -339,8 +560,21 @@ def _sample(q: Distribution, key: Array, shape: Shape) -> Array:
 
 
 @jax.jit(static_argnums=2)
-def _evaluate(q: Distribution, x: Array, formula: str) -> Array:
-    dtype, events = working_dtype((q, x)), len(q.event_shape)
-    rank = max(len(q.batch_shape), x.ndim - events)
-    x = x if jnp.issubdtype(x.dtype, jnp.integer) else x.astype(dtype)
-    return q.aligned(dtype, rank)._apply(formula, with_rank(x, rank + events))
+def _sample_and_log_prob(q: Distribution, key: Array, shape: Shape) -> tuple[Array, Array]:
+    shape += q.batch_shape
+    q = q.aligned(rank=len(shape))
+    draw = q.exact_draw(key, shape)
+    return draw[0], q.exact_log_density(*draw)
+
+
+@jax.jit(static_argnums=1)
+def _evaluate(q: Distribution, formula: str, *points: Array) -> Array:
+    dtype, events = working_dtype((q, points)), len(q.event_shape)
+    rank = max(len(q.batch_shape), *(x.ndim - events for x in points))
+    cast = [x if jnp.issubdtype(x.dtype, jnp.integer) else x.astype(dtype) for x in points]
+    return q.aligned(dtype, rank)._apply(formula, *with_rank(cast, rank + events))
+
+
+def _as_shape(shape: int | Sequence[int]) -> Shape:
+    sizes = shape if isinstance(shape, Sequence) else (shape,)
+    return tuple(whole_number(size, "shape", 0) for size in sizes)

@@ -6,11 +6,14 @@ from jax import Array
 
 from jaxobj._core.arrays import as_float
 from jaxobj._core.checks import UNIT_INTERVAL, exactly_one
-from jaxobj._core.derivatives import with_slopes
+from jaxobj._core.derivatives import refined, with_slopes
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import coin
+from jaxobj._special.tails import Tails
 from jaxobj.distributions.base import Distribution, on_support, statistic, unless_invalid
 from jaxobj.distributions.registry import JS, register_cross_entropy, register_entropy, register_kl
+
+_ROUNDING = 1e-5  # Resizing or averaging labels can leave them this far outside [0, 1].
 
 
 class Trials(Distribution):
@@ -21,7 +24,7 @@ class Trials(Distribution):
     def __init__(self, *, logits: ArrayLike | None = None, probs: ArrayLike | None = None) -> None:
         exactly_one(type(self).__name__, logits=logits, probs=probs)
         advice = "Pass unconstrained numbers as logits=."
-        self._store(
+        self.store(
             logits=None if logits is None else as_float(logits, "logits"),
             probs=None if probs is None else UNIT_INTERVAL.parameter(probs, "probs", advice),
         )
@@ -29,22 +32,23 @@ class Trials(Distribution):
     @property
     def logits(self) -> Array:
         """The log-odds."""
-        return self._read("logits", lambda q: q._coin.log_odds())
+        return self.read("logits", lambda q: q._coin.log_odds())
 
     @property
     def probs(self) -> Array:
         """The probability."""
-        return self._read("probs", lambda q: q._coin.success.value)
+        return self.read("probs", lambda q: q._coin.success.value)
 
     @property
     def _coin(self) -> coin.Coin:
-        return coin.coin(self._given("logits"), self._given("probs"))
+        return coin.coin(self.given("logits"), self.given("probs"))
 
 
 class Bernoulli(Trials):
     """One trial with outcomes 0 and 1. Its NLL is the binary cross-entropy.
 
-    `log_prob` takes any y in [0, 1], as a soft label.
+    `log_prob` takes any y in [0, 1], as a soft label. One that is outside by at most 1e-5
+    counts as 0 or 1.
 
     Args:
         logits: The log-odds of a 1.
@@ -57,8 +61,8 @@ class Bernoulli(Trials):
 
     def log_density(self, x: Array) -> Array:
         p, given = self._coin, self._as_float(x)
-        inside = (given >= 0) & (given <= 1)
-        y = jnp.where(inside, given, 0)
+        inside = (given >= -_ROUNDING) & (given <= 1 + _ROUNDING)
+        y = jnp.where(inside, refined(given, given.clip(0, 1)), 0)
         log_odds = p.log_odds()
         log_prob = with_slopes(
             p.log_likelihood(y, 1 - y),
@@ -67,6 +71,17 @@ class Bernoulli(Trials):
             where=~p.rules_out(y, 1 - y),
         )
         return on_support(log_prob, inside, jnp.isnan(given))
+
+    def log_tails(self, x: Array) -> Tails:
+        p = self._coin
+        return Tails(p.failure.log, p.success.log).at_ends(x, x < 0, x >= 1)
+
+    @property
+    def endpoints(self) -> tuple[Array, Array]:
+        p = self._coin
+        return jnp.where(p.failure.log == -jnp.inf, 1, 0), jnp.where(
+            p.success.log == -jnp.inf, 0, 1
+        )
 
     def draw(self, key: Array, shape: Shape) -> Array:
         chance, flip = self._coin.rarer()

@@ -9,9 +9,12 @@ from jaxobj._core.derivatives import constant, divide, divide_or_zero, refined, 
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import draws
 from jaxobj._special.coin import coin
-from jaxobj._special.elementary import smaller
-from jaxobj._special.exact import difference, minus_product
+from jaxobj._special.deviance import Magnitude
+from jaxobj._special.elementary import flushed, smaller
+from jaxobj._special.exact import as_pair, difference, minus_product
+from jaxobj._special.incomplete import beta_tails
 from jaxobj._special.stirling import gamma_remainder
+from jaxobj._special.tails import Tails
 from jaxobj.distributions.base import Distribution, on_support, statistic, unless_invalid
 from jaxobj.distributions.dirichlet import (
     Dirichlet,
@@ -21,6 +24,7 @@ from jaxobj.distributions.dirichlet import (
     dirichlet_kl,
     share_terms,
 )
+from jaxobj.distributions.gamma import log_density_of_log
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
@@ -59,11 +63,31 @@ class Beta(Distribution):
         log_prob = with_slopes(value, (a, in_a), (b, in_b), (x, in_x), where=~jnp.isinf(value))
         return on_support(log_prob, inside, jnp.isnan(given))
 
-    def draw(self, key: Array, shape: Shape) -> Array:
+    def log_tails(self, x: Array) -> Tails:
+        (a, b), x = self._valid(), flushed(self._as_float(x))
+        point = jnp.where((x > 0) & (x < 1), x, 0.5)
+        odds = as_pair(point), difference(jnp.ones_like(point), constant(point))
+        tails = beta_tails(as_pair(a), as_pair(b), odds, jnp.log(point) - jnp.log1p(-point))
+        return tails.at_ends(x, x <= 0, x >= 1)
+
+    def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:
         (first, second), (a, b) = jax.random.split(key), self._valid()
-        logits = draws.log_gamma(first, a, shape) - draws.log_gamma(second, b, shape)
+        logits = draws.gamma(first, a, shape).log - draws.gamma(second, b, shape).log
         below_one = 1 - float(jnp.finfo(a.dtype).epsneg)
-        return smaller(draws.positive(coin(logits, None).success.value), below_one)
+        return smaller(draws.positive(coin(logits, None).success.value), below_one), logits
+
+    def exact_log_density(self, *draw: Array) -> Array:
+        (a, b), x = self._valid(), coin(draw[1], None)
+        each = (
+            log_density_of_log(c, Magnitude((a + b) * side.value, jnp.log(a + b) + side.log))
+            - side.log
+            for c, side in ((a, x.success), (b, x.failure))
+        )
+        return sum(each, gamma_remainder(a + b))
+
+    @property
+    def endpoints(self) -> tuple[float, float]:
+        return 0.0, 1.0
 
     @property
     @statistic

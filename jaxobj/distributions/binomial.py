@@ -11,11 +11,13 @@ from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import coin, draws
 from jaxobj._special.deviance import Magnitude, deviance, given_magnitude, log_ratio, magnitude
 from jaxobj._special.elementary import smaller
-from jaxobj._special.exact import Pair, as_pair
+from jaxobj._special.exact import Pair, as_pair, difference, exp_pair
+from jaxobj._special.incomplete import beta_tails
 from jaxobj._special.stirling import binomial_remainder, factorial_slope
+from jaxobj._special.tails import Level, Tails
 from jaxobj.distributions.base import Distribution, on_support, statistic
 from jaxobj.distributions.bernoulli import Trials
-from jaxobj.distributions.counts import as_counts, count_entropy
+from jaxobj.distributions.counts import as_counts, count_entropy, next_count, with_zero_mean
 from jaxobj.distributions.registry import register_entropy, register_kl
 
 
@@ -81,10 +83,41 @@ class Binomial(Trials):
         )
         return on_support(log_prob, inside, jnp.isnan(x) | ~known)
 
+    def log_tails(self, x: Array) -> Tails:
+        p, n = self._coin, self._whole_trials()
+        (count, beyond), one = next_count(x, n.dtype), as_pair(jnp.ones_like(n))
+        rest = constant(Pair(n, self._trials().low)).minus(count).plus(one)
+        beyond |= rest.high < 1
+        never, always = p.success.log == -jnp.inf, p.failure.log == -jnp.inf
+        parameter = jnp.where(never | always, 0.5, p.parameter)
+        if p.is_logit:
+            rarer = exp_pair(constant(-jnp.abs(parameter)))
+            odds, logit = (
+                (rarer.where(parameter < 0, one), one.where(parameter < 0, rarer)),
+                parameter,
+            )
+        else:
+            odds = as_pair(parameter), difference(one.high, constant(parameter))
+            logit = coin.coin(None, parameter).log_odds()
+        # More than k successes means that the (k + 1)th smallest of n uniform numbers is below p.
+        above, below = beta_tails(count, one.where(beyond, rest), odds, logit, small_shapes=False)
+        tails = Tails(below, above).at_ends(x, (x < 0) | (always & ~beyond), beyond | never)
+        return tails if p.is_logit else with_zero_mean(tails, x, n * p.success.value)
+
+    def inverse_cdf(self, level: Level) -> Array:
+        return smaller(super().inverse_cdf(level), self._most())
+
+    @property
+    def endpoints(self) -> tuple[Array, Array]:
+        p, n = self._coin, self._most()
+        return jnp.where(p.failure.log == -jnp.inf, n, 0), jnp.where(
+            p.success.log == -jnp.inf, 0, n
+        )
+
     def draw(self, key: Array, shape: Shape) -> Array:
         n, (chance, flip) = constant(self._whole_trials()), self._coin.rarer()
         count = draws.binomial(key, n, chance, shape)
-        return jnp.where(flip, n - count, count)
+        return smaller(jnp.where(flip, n - count, count), self._most())
 
     @property
     @statistic
@@ -103,7 +136,12 @@ class Binomial(Trials):
     def mode(self) -> Array:
         """The likeliest count; the larger at a tie."""
         n = self._whole_trials()
-        return smaller(jnp.floor((n + 1) * self._coin.success.value), n)
+        return smaller(jnp.floor((n + 1) * self._coin.success.value), self._most())
+
+    def _most(self) -> Array:
+        """The greatest float that does not exceed the trials, which rounding may."""
+        high, low = constant(self._trials())
+        return jnp.where(low < 0, jnp.nextafter(high, 0), high)
 
     def _whole_trials(self) -> Array:
         n = NON_NEGATIVE.or_nan(self._trials().high)
@@ -115,7 +153,7 @@ class Binomial(Trials):
         if isinstance(own, float) and isinstance(other, float) and own != other:
             raise ValueError(
                 f"Binomials of {own:g} and {other:g} trials have no closed-form KL. Give them "
-                "equal trials, or use cross_entropy(Empirical(p.sample(key, 10_000)), q)."
+                "equal trials, or estimate it from the draws of p.sample_and_log_prob."
             )
 
 

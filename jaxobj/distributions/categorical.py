@@ -48,7 +48,7 @@ class Categorical(Classes):
         where: ArrayLike | None = None,
     ) -> None:
         exactly_one("Categorical", logits=logits, probs=probs)
-        self._store(
+        self.store(
             logits=None if logits is None else as_float(logits, "logits"),
             probs=None if probs is None else as_float(probs, "probs"),
         )
@@ -66,7 +66,7 @@ class Categorical(Classes):
     @property
     def logits(self) -> Array:
         """The logits as they were given, or else the logarithms of `probs`."""
-        logits = self._given("logits")
+        logits = self.given("logits")
         return self._normalized()[1] if logits is None else logits
 
     @property
@@ -75,7 +75,7 @@ class Categorical(Classes):
         return _log_normalizer(self)
 
     def fisher_form(self) -> Callable[[Any], Array] | None:
-        if self._given("logits") is None:
+        if self.given("logits") is None:
             return None
         probs = self.aligned()._rows(working_dtype(self))().normalized()[0]
 
@@ -87,11 +87,11 @@ class Categorical(Classes):
 
     @property
     def _values(self) -> Array:
-        logits = self._given("logits")
-        return self._given("probs") if logits is None else logits
+        logits = self.given("logits")
+        return self.given("probs") if logits is None else logits
 
     def _rows(self, dtype: np.dtype) -> Rows:
-        form = Probs if self._given("logits") is None else Logits
+        form = Probs if self.given("logits") is None else Logits
         return Partial(functools.partial(_read, form, dtype), self._values, self.where)
 
 

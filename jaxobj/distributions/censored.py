@@ -1,25 +1,27 @@
 """Observations that are only known to lie past a bound."""
 
-from typing import Any
-
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from jaxobj._core.arrays import as_float
-from jaxobj._core.types import ArrayLike, Shape
-from jaxobj._special.elementary import log_add_exp
-from jaxobj.distributions.base import Distribution, as_distribution, independent_draws, on_support
+from jaxobj._core.types import Shape
+from jaxobj._special.tails import Level, Tails
+from jaxobj.distributions.base import just_below, on_support
+from jaxobj.distributions.bounded import Bounded
 
 
-class Censored(Distribution):
+class Censored(Bounded):
     """A draw from `q`, clipped to the bounds. At or past a bound it scores the tail's whole mass.
+
+    So `log_prob` is log P(X ≤ lower) at the lower bound, log P(X ≥ upper) at the upper one, and
+    q's own between them. The bounds do not say that a value lies between them: for such
+    interval-censored data use `q.log_prob_between(lower, upper)`. If values past a bound are
+    missing from the data altogether, use `Truncated`.
 
     The bounds may differ by row, and be infinite. For survival times pass
     `upper=jnp.where(ended, jnp.inf, time)`. A row whose `lower` is not below its `upper` is NaN.
 
     Args:
-        q: A scalar family with `log_cdf` (for `lower`) and `log_survival` (for `upper`).
+        q: A distribution of single numbers that has a `log_cdf`.
         lower: The bound below which values are not seen.
         upper: The bound above which they are not.
 
@@ -29,47 +31,52 @@ class Censored(Distribution):
         -454.321
     """
 
-    def __init__(
-        self, q: Distribution, *, lower: ArrayLike | None = None, upper: ArrayLike | None = None
-    ) -> None:
-        self.q: Any = as_distribution(q, "q")
-        self.lower = None if lower is None else as_float(lower, "lower")
-        self.upper = None if upper is None else as_float(upper, "upper")
-        for bound, method in ((lower, "log_cdf"), (upper, "log_survival")):
-            if bound is not None and (q.event_shape or not hasattr(q, method)):
-                raise TypeError(
-                    f"Censored needs a scalar family with a {method}, which {type(q).__name__} "
-                    "lacks. Normal, Laplace, LogNormal, Weibull and their mixtures have one."
-                )
-        numbers = [x for x in (lower, upper) if isinstance(x, int | float | np.number)]
-        if len(numbers) == 2 and not numbers[0] < numbers[1]:
-            raise ValueError(f"lower must be below upper, but they are {lower} and {upper}.")
-
     @property
-    def discrete(self) -> bool | None:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return self.q.discrete
+    def point_masses(self) -> tuple[Array | float, ...]:
+        return *(x for x in (self.lower, self.upper) if x is not None), *self.q.point_masses
 
     def log_density(self, x: Array) -> Array:
-        x, (lower, upper) = self._as_float(x), self._bounds()
+        return self._score(x, ())
+
+    def exact_log_density(self, *draw: Array) -> Array:
+        return self._score(draw[0], draw[1:])
+
+    def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:
+        x, *details = self.q.exact_draw(key, shape)
+        return self._clip(self._as_float(x)), *details
+
+    def inverse_cdf(self, level: Level) -> Array:
+        return self._clip(self.q.inverse_cdf(level))
+
+    def log_tails(self, x: Array) -> Tails:
+        lower, upper = self._bounds()
+        tails = self.q.log_tails(x).at_ends(x, x < lower, x >= upper)
+        return Tails(*(jnp.where(lower < upper, tail, jnp.nan) for tail in tails))
+
+    def log_mass_between(self, lower: Array, upper: Array) -> Array:
+        first, last = self._bounds()
+        ends = (
+            jnp.where(x < first, -jnp.inf, jnp.where(x >= last, jnp.inf, self._as_float(x)))
+            for x in (lower, upper)
+        )
+        return jnp.where(first < last, self.q.log_mass_between(*ends), jnp.nan)
+
+    def _score(self, given: Array, details: tuple[Array, ...]) -> Array:
+        x, (lower, upper) = self._as_float(given), self._bounds()
         below, above = x <= lower, x >= upper
-        point = jnp.where(below, lower, jnp.where(above, upper, x))
+        point = jnp.where(below, lower, jnp.where(above, just_below(self.q, upper), x))
         # One finite point serves every branch, so that the unused ones have finite gradients.
         known = ~jnp.isnan(x) & (lower < upper)
         inside = known & jnp.isfinite(point)
-        shape = jnp.broadcast_shapes(point.shape, self.batch_shape)
-        point = jnp.broadcast_to(jnp.where(inside, point, 1), shape)
-        value = density = self.q.log_density(point)
+        point = jnp.where(inside, point, 1)
+        own = given if jnp.issubdtype(given.dtype, jnp.integer) else point  # Integers stay exact.
+        value = self.q.exact_log_density(own, *details) if details else self.q.log_density(own)
         if self.lower is not None:
-            value = jnp.where(below, self.q.log_cdf(point), value)
+            value = jnp.where(below, self.q.log_tails(point).below, value)
         if self.upper is not None:
-            tail = self.q.log_survival(point)
-            value = jnp.where(above, log_add_exp(tail, density) if self.discrete else tail, value)
+            value = jnp.where(above, self.q.log_tails(point).above, value)
         return on_support(value, inside, ~known)
 
-    def draw(self, key: Array, shape: Shape) -> Array:
-        x, (lower, upper) = self._as_float(independent_draws(self.q, key, shape)), self._bounds()
+    def _clip(self, x: Array) -> Array:
+        lower, upper = self._bounds()
         return jnp.where(lower < upper, jnp.clip(x, lower, upper), jnp.nan)
-
-    def _bounds(self) -> tuple[Array | float, Array | float]:
-        lower, upper = self.lower, self.upper
-        return -np.inf if lower is None else lower, np.inf if upper is None else upper

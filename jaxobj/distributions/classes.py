@@ -14,6 +14,8 @@ from jaxobj._kernels import divergences, softmax
 from jaxobj._kernels.lookup import look_up
 from jaxobj._kernels.rows import Rows
 from jaxobj._kernels.simplex import class_index, row_sum
+from jaxobj._special.mixing import log_mix
+from jaxobj._special.tails import Tails
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.registry import JS, register_cross_entropy, register_entropy, register_kl
 
@@ -68,6 +70,28 @@ class Classes(Distribution):
         empty = (q.values == q.impossible).all(-1)
         inside = (labels >= 0) & (log_prob != -jnp.inf) & ~empty
         return on_support(log_prob, inside, jnp.isnan(x) | empty)
+
+    def log_tails(self, x: Array) -> Tails:
+        far = jnp.full_like(x, jnp.inf, working_dtype((self, x)))
+        return Tails(self.log_mass_between(-far, x), self.log_mass_between(x, far))
+
+    def log_mass_between(self, lower: Array, upper: Array) -> Array:
+        dtype = working_dtype((self, lower, upper))
+        log_probs, (lower, upper) = (
+            self._rows(dtype)().normalized()[1],
+            (x.astype(dtype) for x in (lower, upper)),
+        )
+        numbers = class_index(log_probs).astype(dtype)
+        within = (numbers > lower[..., None]) & (numbers <= upper[..., None])
+        value = log_mix(jnp.where(within, 0, -jnp.inf).astype(dtype), log_probs, None)
+        empty = jnp.isnan(self._normalized()[0][..., 0])
+        return jnp.where(jnp.isnan(lower) | jnp.isnan(upper) | empty, jnp.nan, value)
+
+    @property
+    def endpoints(self) -> tuple[Array, Array]:
+        q = self._rows(working_dtype(self))()
+        possible = q.values != q.impossible
+        return possible.argmax(-1), self.num_classes - 1 - possible[..., ::-1].argmax(-1)
 
     def check_observation(self, shape: Shape) -> None:
         if self.batch_shape and shape == (*self.batch_shape, self.num_classes):

@@ -4,11 +4,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxobj._core.arrays import is_float
 from jaxobj._core.derivatives import constant, refined, with_slopes
 from jaxobj._special.deviance import Magnitude, magnitude
 from jaxobj._special.elementary import exp
 from jaxobj._special.exact import Pair, as_pair, exp_pair
 from jaxobj._special.stirling import HALF_LOG_2PI
+from jaxobj._special.tails import Tails
 
 
 def as_counts(x: Array, dtype: np.dtype) -> tuple[Pair, Array]:
@@ -19,6 +21,19 @@ def as_counts(x: Array, dtype: np.dtype) -> tuple[Pair, Array]:
     high, low = as_pair(x, dtype)
     inside = (high >= 0) & (high < jnp.finfo(dtype).max / 1024)
     return Pair(jnp.where(inside, high, 0), jnp.where(inside, low, 0)), inside
+
+
+def next_count(x: Array, dtype: np.dtype) -> tuple[Pair, Array]:
+    """The least count above `x`, or 1 outside the support; and whether `x` is after all counts."""
+    count, inside = as_counts(jnp.floor(x) if is_float(x) else x, dtype)
+    return constant(count.plus(as_pair(jnp.ones_like(count.high)))), ~inside & (x > 0)
+
+
+def with_zero_mean(tails: Tails, x: Array, mean: Array | None) -> Tails:
+    """At a mean of 0, log P(X ≤ 0) is 0 and still has the gradient −1 in a `mean` that is given."""
+    if mean is None:
+        return tails
+    return tails._replace(below=jnp.where((mean == 0) & (x >= 0) & (x < 1), 0 - mean, tails.below))
 
 
 def count_residual(count: Pair, mean: Magnitude) -> Array:

@@ -18,16 +18,17 @@ from jaxobj._kernels.platform import map_entries
 from jaxobj._special import draws
 from jaxobj._special.convexity import (
     curvature,
-    gauss_rule,
     shape_divergence,
     slope_change,
     slope_gap,
+    trailing_rule,
 )
 from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
 from jaxobj._special.elementary import exp
 from jaxobj._special.exact import minus_product, rounded_here, stored
 from jaxobj._special.stirling import digamma_remainder, gamma_remainder
 from jaxobj.distributions.base import Distribution, on_support, statistic
+from jaxobj.distributions.gamma import log_density_of_log
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 _ROUNDING = 0.01  # Shares held in bfloat16, or printed to three places, can miss 1 by this much.
@@ -66,6 +67,7 @@ class Dirichlet(Distribution):
         inside = (given >= 0).all(-1) & (jnp.abs(given.sum(-1) - 1) <= _ROUNDING)
         x = jnp.where(inside[..., None], given, 1 / a.shape[-1])
         shares, total = x / constant(_sum(x)), _sum(a)
+        shares = refined(shares, jnp.where(shares == 0, x, shares))  # The quotient may underflow.
         values, slopes = map_entries(share_terms, a, total, shares, _residuals(a, x))
         value = add_terms(stored(values).sum(-1) + gamma_remainder(total)[..., 0], total[..., 0])
         finite = ~((x == 0) & (a != 1)).any(-1, keepdims=True) | jnp.isnan(total)
@@ -73,10 +75,18 @@ class Dirichlet(Distribution):
         log_prob = with_slopes(value, *terms, where=finite)
         return on_support(log_prob, inside, jnp.isnan(given).any(-1))
 
-    def draw(self, key: Array, shape: Shape) -> Array:
-        logs = draws.log_gamma(key, self._valid(), shape + self.event_shape)
-        weights = exp(logs - constant(logs.max(-1, keepdims=True)))
-        return draws.positive(weights / _sum(weights))
+    def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:
+        logs = draws.gamma(key, self._valid(), shape + self.event_shape).log
+        # The largest is held at 0, so that the logarithm of a share close to 1 is accurate.
+        top = jax.nn.one_hot(logs.argmax(-1), logs.shape[-1], dtype=bool)
+        logs = jnp.where(top, 0, logs - _sum(jnp.where(top, logs, 0)))
+        logs -= jnp.log1p(_sum(jnp.where(top, 0, exp(logs))))
+        return draws.positive(exp(logs)), logs
+
+    def exact_log_density(self, *draw: Array) -> Array:
+        a, logs = self._valid(), draw[1]
+        each = log_density_of_log(a, Magnitude(_sum(a) * exp(logs), jnp.log(_sum(a)) + logs))
+        return (each - logs).sum(-1) + gamma_remainder(a.sum(-1))
 
     @property
     @statistic
@@ -186,7 +196,7 @@ def _of_shapes(a: Array, b: Array) -> Array:
     b_rest, rest_step, others = (_sum(jnp.where(top, 0, x)) for x in (b, step, gaps))
     direct = top_gap - shape_divergence(_sum(a), _sum(b), _sum(step))
     # Where one share is nearly everything that cancels, so integrate from it to the total.
-    t, weights = (x[..., 0, :] for x in gauss_rule(3, rest))
+    t, weights = (x[..., 0, :] for x in trailing_rule(3, rest))
     start, end, between = a_top + t * rest, b_top + t * b_rest, top_step + t * rest_step
     growth = b_rest * slope_gap(start, end, between) + rest_step * between * curvature(start)
     dominant = (8 * rest < a_top) & (8 * b_rest < b_top)

@@ -95,7 +95,7 @@ class Empirical(Distribution):
         if self.sample_weight is None:
             return self.samples[jax.random.randint(key, shape, 0, count)]
         weights = NON_NEGATIVE.or_nan(self._as_float(self.sample_weight))
-        drawn = self.samples[jax.random.choice(key, count, shape, p=constant(weights))]
+        drawn = self.samples[Categorical(probs=weights).sample(key, shape)]
         return jnp.where(weights.sum() > 0, drawn, jnp.nan if is_float(drawn) else -1)
 
     @property

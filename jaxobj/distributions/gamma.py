@@ -16,14 +16,17 @@ from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import draws
 from jaxobj._special.convexity import shape_divergence
 from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
-from jaxobj._special.elementary import larger
-from jaxobj._special.exact import cross_difference, minus_product, rounded_here
+from jaxobj._special.elementary import exp, flushed, larger
+from jaxobj._special.exact import as_pair, cross_difference, minus_product, rounded_here
+from jaxobj._special.incomplete import gamma_tails
 from jaxobj._special.stirling import (
     HALF_LOG_2PI,
     digamma_remainder,
     factorial_remainder,
+    gamma_remainder,
     stirling_error,
 )
+from jaxobj._special.tails import Tails
 from jaxobj.distributions.base import Distribution, direct_unless_close, on_support, statistic
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
@@ -70,9 +73,32 @@ class Gamma(Distribution):
         )
         return on_support(log_prob, inside, jnp.isnan(given))
 
-    def draw(self, key: Array, shape: Shape) -> Array:
+    def log_tails(self, x: Array) -> Tails:
+        (a, rate), x = self._valid(), flushed(self._as_float(x))
+        before, after = x <= 0, rate * x == jnp.inf
+        point = jnp.where(before | after | jnp.isnan(x), 1, x)
+        scaled = as_pair(constant(rate)).times(as_pair(constant(point)))
+        log_scaled = jnp.log(rate) + jnp.log(point)
+        log_scaled = refined(
+            log_scaled, jnp.where(scaled.high > 0, jnp.log(scaled.high), log_scaled)
+        )
+        return gamma_tails(as_pair(a), scaled, log_scaled).at_ends(x, before, after)
+
+    def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:
         a, rate = self._valid()
-        return draws.positive(divide(draws.gamma(key, a, shape), rate))
+        standard = draws.gamma(key, a, shape)
+        return draws.positive(divide(standard.value, rate)), standard.log - jnp.log(rate)
+
+    def exact_log_density(self, *draw: Array) -> Array:
+        (a, rate), (x, log_x) = self._valid(), draw
+        log_scaled = log_x + jnp.log(rate)
+        plain = exp(log_scaled)
+        scaled = refined(plain, jnp.where(x > jnp.finfo(x.dtype).tiny, rate * x, plain))
+        return log_density_of_log(a, Magnitude(scaled, log_scaled)) - log_x
+
+    @property
+    def endpoints(self) -> tuple[float, float]:
+        return 0.0, jnp.inf
 
     @property
     @statistic
@@ -102,6 +128,13 @@ class Gamma(Distribution):
         gap = rounded_here(constant(cross_difference(a, other_rate, b, rate) / rate))
         gap = refined(scaled.value - b, gap)
         return scaled.value, gap, log_ratio(scaled, magnitude(b), gap)
+
+
+def log_density_of_log(a: Array, x: Magnitude) -> Array:
+    """a·log x − x − log Γ(a): the density of the logarithm of a gamma variable of rate 1."""
+    u = log_ratio(x, magnitude(a))
+    value = with_slopes(-deviance(a, x.value, u), (a, u), (x.log, a - x.value))
+    return value - gamma_remainder(a)
 
 
 @register_entropy(Gamma)

@@ -9,9 +9,9 @@ from jaxobj._core.checks import whole_number
 from jaxobj._core.types import Shape
 from jaxobj.distributions.base import (
     Distribution,
+    Kink,
     as_distribution,
     flat_unless_finite,
-    independent_draws,
 )
 from jaxobj.distributions.registry import CROSS_ENTROPY, ENTROPY, KL, Registry
 
@@ -58,15 +58,21 @@ class Independent(Distribution):
         return self.q.discrete
 
     @property
-    def kink(self) -> tuple[Array, Array] | None:
-        """The L1 term of the coordinates, if they have one."""
-        return getattr(self.q, "kink", None)
+    def kink(self) -> Kink | None:
+        return self.q.kink
+
+    @property
+    def point_masses(self) -> tuple[Array | float, ...]:
+        return self.q.point_masses
 
     def log_density(self, x: Array) -> Array:
         return flat_unless_finite(self._total(self.q._apply("log_density", x)))
 
-    def draw(self, key: Array, shape: Shape) -> Array:
-        return independent_draws(self.q, key, shape + self.event_shape[: self.ndims])
+    def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:
+        return self.q.exact_draw(key, shape + self.event_shape[: self.ndims])
+
+    def exact_log_density(self, *draw: Array) -> Array:
+        return flat_unless_finite(self._total(self.q.exact_log_density(*draw)))
 
     @property
     def mean(self) -> Array:

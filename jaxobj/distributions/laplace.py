@@ -11,13 +11,13 @@ from jaxobj._core.derivatives import divide, reciprocal, refined, with_slopes
 from jaxobj._core.types import Shape
 from jaxobj._special.deviance import divide_by, exp_excess, log_ratio, ratio
 from jaxobj._special.elementary import exp, expm1
-from jaxobj._special.tails import laplace_log_cdf
-from jaxobj.distributions.base import statistic, unless_invalid
-from jaxobj.distributions.location_scale import LocationScale, Tails
+from jaxobj._special.tails import Level, Tails
+from jaxobj.distributions.base import Kink, statistic, unless_invalid
+from jaxobj.distributions.location_scale import LocationScale
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
-class Laplace(LocationScale, Tails):
+class Laplace(LocationScale):
     """The density exp(−|x − loc|/scale) / (2·scale), whose NLL is the absolute error.
 
     At the kink, x = loc, the gradient in `x` and `loc` is 0.
@@ -32,41 +32,46 @@ class Laplace(LocationScale, Tails):
         -1.8863
     """
 
-    _short_formulas = ("log_density",)
+    cheap_density = True
 
     @property
-    def kink(self) -> tuple[Array, Array]:
-        """The rate and the centre of the L1 term that −`log_prob` is, for exact zeros in a fit."""
+    def kink(self) -> Kink:
         q = self.aligned()
-        return reciprocal(q._scale.value), q.loc
+        rate = reciprocal(q.checked_scale.value)
+        return Kink(q.loc, rate, rate)
 
-    def log_density(self, x: Array) -> Array:
-        return self._standardized(x, lambda z: -z * jnp.sign(z) - math.log(2))
+    def noise_log_density(self, z: Array) -> Array:
+        return -z * jnp.sign(z) - math.log(2)
 
-    def draw(self, key: Array, shape: Shape) -> Array:
-        return self.loc + self._scale.value * jax.random.laplace(key, shape, self.loc.dtype)
+    def noise_tails(self, z: Array, lost: Array) -> Tails:
+        fall = jnp.where(z < 0, z, -z)
+        return Tails.from_one(z < 0, fall - math.log(2), exp(fall) / 2, at_most_half=True)
+
+    def noise_quantile(self, level: Level) -> Array:
+        depth = -refined(
+            level.log_mass,
+            jnp.where(level.mass < 0.1, level.log_mass + math.log(2), jnp.log(2 * level.mass)),
+        )
+        return jnp.where(level.lower, -depth, depth)
+
+    def noise(self, key: Array, shape: Shape) -> Array:
+        return jax.random.laplace(key, shape, self.loc.dtype)
 
     @property
     @statistic
     def variance(self) -> Array:
         """The variance."""
-        return unless_invalid(2 * self._scale.value**2, self.loc)
-
-    def _log_cdf(self, x: Array) -> Array:
-        return self._tail(x, 1, laplace_log_cdf)
-
-    def _log_survival(self, x: Array) -> Array:
-        return self._tail(x, -1, laplace_log_cdf)
+        return unless_invalid(2 * self.checked_scale.value**2, self.loc)
 
 
 @register_entropy(Laplace)
 def _entropy(p: Laplace) -> Array:
-    return p._scale.log + (1 + math.log(2)) + jnp.zeros_like(p.loc)
+    return p.checked_scale.log + (1 + math.log(2)) + jnp.zeros_like(p.loc)
 
 
 @register_cross_entropy(Laplace, Laplace)
 def _cross_entropy(p: Laplace, q: Laplace) -> Array:
-    own, other, pair = p._scale, q._scale, _compare(p, q)
+    own, other, pair = p.checked_scale, q.checked_scale, _compare(p, q)
     share = exp(-pair.shortfall)
     if own.given_as_log:
         in_own = own.log, share * ratio(own, other)
@@ -77,9 +82,9 @@ def _cross_entropy(p: Laplace, q: Laplace) -> Array:
 
 @register_kl(Laplace, Laplace)
 def _kl_divergence(p: Laplace, q: Laplace) -> Array:
-    pair, u = _compare(p, q), log_ratio(p._scale, q._scale)
-    value = exp_excess(u, ratio(p._scale, q._scale)) + pair.offset
-    return with_slopes(value, (p._scale.log, expm1(u - pair.shortfall)), *pair.terms)
+    pair, u = _compare(p, q), log_ratio(p.checked_scale, q.checked_scale)
+    value = exp_excess(u, ratio(p.checked_scale, q.checked_scale)) + pair.offset
+    return with_slopes(value, (p.checked_scale.log, expm1(u - pair.shortfall)), *pair.terms)
 
 
 class _Comparison(NamedTuple):
@@ -92,7 +97,7 @@ class _Comparison(NamedTuple):
 
 
 def _compare(p: Laplace, q: Laplace) -> _Comparison:
-    own, other, gap = p._scale, q._scale, p.loc - q.loc
+    own, other, gap = p.checked_scale, q.checked_scale, p.loc - q.loc
     side = jnp.where(gap < 0, -1, 1).astype(gap.dtype)  # Unlike sign(), keeps the curvature at 0.
     size, u = side * gap, log_ratio(own, other)
     t = divide(jnp.minimum(size, 1e3 * own.value), own.value)  # exp(−1000) is 0 in any dtype.

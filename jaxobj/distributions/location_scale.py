@@ -1,6 +1,7 @@
 """The parameters and formulas that the families with a scale share."""
 
 from collections.abc import Callable
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -8,18 +9,19 @@ from jax import Array, lax
 
 from jaxobj._core.arrays import as_float, is_float
 from jaxobj._core.checks import is_concrete, value_or_log
-from jaxobj._core.derivatives import constant, reciprocal, with_slopes
-from jaxobj._core.types import ArrayLike
+from jaxobj._core.derivatives import constant, reciprocal, refined, with_slopes
+from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.deviance import Magnitude, exact_value, given_magnitude
 from jaxobj._special.exact import (
     Pair,
     as_pair,
     difference,
     lost_to_rounding,
-    quotient,
     rounded_here,
 )
+from jaxobj._special.tails import Level, Tails
 from jaxobj.distributions.base import Distribution, on_support, statistic, unless_invalid
+from jaxobj.distributions.quantiles import solve_quantile
 
 
 class Scaled(Distribution):
@@ -29,47 +31,95 @@ class Scaled(Distribution):
 
     def __init__(self, scale: ArrayLike | None, log_scale: ArrayLike | None) -> None:
         value, log = value_or_log(type(self).__name__, "scale", scale, log_scale)
-        self._store(scale=value, log_scale=log)
+        self.store(scale=value, log_scale=log)
 
     @property
     def scale(self) -> Array:
         """The scale."""
-        return self._read("scale", lambda q: q._scale.value)
+        return self.read("scale", lambda q: q.checked_scale.value)
 
     @property
     def log_scale(self) -> Array:
         """The logarithm of the scale."""
-        return self._read("log_scale", lambda q: q._scale.log)
+        return self.read("log_scale", lambda q: q.checked_scale.log)
 
     @property
-    def _scale(self) -> Magnitude:
-        scale, log_scale = self._given("scale"), self._given("log_scale")
+    def checked_scale(self) -> Magnitude:
+        """The scale and its logarithm, for formulas. Both are NaN for an invalid scale."""
+        scale, log_scale = self.given("scale"), self.given("log_scale")
         if all(x is None or x.size == 1 for x in (scale, log_scale)):
             # XLA would turn (x / constant)² into x² times a constant, and either may overflow.
             scale, log_scale = lax.optimization_barrier((scale, log_scale))
         return given_magnitude(scale, log_scale)
 
 
-class Tails(Distribution):
-    """A scalar family with a distribution function."""
-
-    def log_cdf(self, x: ArrayLike) -> Array:
-        """log P(X ≤ x). It keeps its digits in both tails, and at −inf or NaN has zero gradient."""
-        return self._at(x, "_log_cdf")
-
-    def log_survival(self, x: ArrayLike) -> Array:
-        """log P(X > x), with the care of `log_cdf`."""
-        return self._at(x, "_log_survival")
-
-
 class LocationScale(Scaled):
-    """A family of the form loc + scale·noise."""
+    """A family of the form loc + scale·noise, with its scale given as itself or as `log_scale`.
+
+    A subclass describes the noise, by the methods whose names start with `noise`. This class
+    standardises the observations without losing digits, and handles the edges.
+    """
 
     def __init__(
         self, loc: ArrayLike, scale: ArrayLike | None = None, *, log_scale: ArrayLike | None = None
     ) -> None:
         super().__init__(scale, log_scale)
         self.loc = as_loc(loc, lambda: self.scale.min(initial=jnp.inf))
+
+    def noise_log_density(self, z: Array) -> Array:
+        """The log-density of the noise at a finite `z`."""
+        raise NotImplementedError(f"Give {type(self).__name__} a noise_log_density(self, z).")
+
+    def noise_tails(self, z: Array, lost: Array) -> Tails:
+        """The noise's tails at a finite z + lost, where `lost` is the rounding error of `z`."""
+        raise NotImplementedError(f"Give {type(self).__name__} a noise_tails(self, z, lost).")
+
+    def noise_quantile(self, level: Level) -> Array:
+        """The noise's quantile. The default finds a root."""
+        zero = jnp.zeros((1,) * self.loc.ndim, self.loc.dtype)
+        standard = self._replace({"loc": zero, "scale": zero + 1, "log_scale": None})
+        return solve_quantile(standard, level)
+
+    def noise(self, key: Array, shape: Shape) -> Array:
+        """Draws of the noise. The default takes its quantiles at uniform levels."""
+        return self.noise_quantile(Level.random(key, shape, self.loc.dtype))
+
+    def standardized_change(self, change: Self) -> tuple[Array, Array]:
+        """A small change of the parameters, as that of loc/scale and that of log scale."""
+        scale, in_log = self.checked_scale.value, change.given("log_scale")
+        return change.loc / scale, change.given("scale") / scale if in_log is None else in_log
+
+    def log_density(self, x: Array) -> Array:
+        residual, inside, missing = self._residual(x)
+        z, log_scale, inside = self._in_scales(residual, inside)
+        return on_support(self.noise_log_density(z) - log_scale, inside, missing)
+
+    def log_tails(self, x: Array) -> Tails:
+        residual, inside, _ = self._residual(x)
+        z, _, inside = self._in_scales(residual, inside)
+        high, low = (
+            constant(self)._exact_residual(constant(x)).over(exact_value(self.checked_scale))
+        )
+        exact = inside & jnp.isfinite(low)
+        tails = self.noise_tails(refined(z, jnp.where(exact, high, z)), jnp.where(exact, low, 0))
+        x = self._as_float(x)
+        tails = Tails(*(unless_invalid(tail, self.loc) for tail in tails))
+        return tails.at_ends(x, ~inside & ~self._is_above(x), ~inside & self._is_above(x))
+
+    def inverse_cdf(self, level: Level) -> Array:
+        return self.loc + self.checked_scale.value * self.noise_quantile(level)
+
+    def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:
+        offset = self.checked_scale.value * self.noise(key, shape)
+        return self.loc + offset, self.loc + jnp.zeros_like(offset), offset
+
+    def exact_log_density(self, *draw: Array) -> Array:
+        _, origin, offset = draw
+        return self._replace({"loc": rounded_here(self.loc - origin)}).log_density(offset)
+
+    @property
+    def has_tails(self) -> bool:
+        return type(self).noise_tails is not LocationScale.noise_tails
 
     @property
     def mean(self) -> Array:
@@ -80,7 +130,7 @@ class LocationScale(Scaled):
     @statistic
     def mode(self) -> Array:
         """The point of highest density."""
-        return unless_invalid(self.loc, self._scale.log)
+        return unless_invalid(self.loc, self.log_density(self.loc))
 
     def _residual(self, x: Array) -> tuple[Array, Array, Array]:
         """x − loc, with 0 for an `x` that is not finite, and `on_support`'s two masks."""
@@ -96,7 +146,7 @@ class LocationScale(Scaled):
 
     def _in_scales(self, residual: Array, inside: Array) -> tuple[Array, Array, Array]:
         """residual/scale and log scale, both 0 outside the support, and the mask of that."""
-        scale = self._scale
+        scale = self.checked_scale
         # XLA stores a quotient that has two uses, but repeats a product in place.
         inverse = reciprocal(scale.value)
         # A fill value such as 3e38 may overflow, and must then have zero gradient as inf does.
@@ -106,22 +156,6 @@ class LocationScale(Scaled):
         log_scale = jnp.where(inside, scale.log, 0)
         z = with_slopes(residual * inverse, (residual, inverse), (log_scale, -residual * inverse))
         return z, log_scale, inside
-
-    def _standardized(self, x: Array, log_density: Callable[[Array], Array]) -> Array:
-        """The log-density of `x`, given that of the noise."""
-        residual, inside, missing = self._residual(x)
-        z, log_scale, inside = self._in_scales(residual, inside)
-        return on_support(log_density(z) - log_scale, inside, missing)
-
-    def _tail(self, x: Array, side: int, log_cdf: Callable[[Array, Pair], Array]) -> Array:
-        """The log-mass below `x` (side 1) or above it (side −1), given the noise's `log_cdf`."""
-        residual, inside, missing = self._residual(x)
-        z, _, inside = self._in_scales(residual, inside)
-        exact = quotient(constant(self)._exact_residual(constant(x)), exact_value(self._scale))
-        value = log_cdf(side * z, Pair(*(jnp.where(inside, side * part, 0) for part in exact)))
-        whole = self._is_above(self._as_float(x)) == (side > 0)
-        edge = jnp.where(missing, jnp.nan, jnp.where(whole, 0, -jnp.inf)).astype(value.dtype)
-        return jnp.where(inside, value, unless_invalid(edge, z, self.loc))
 
     def _is_above(self, x: Array) -> Array:
         """For an `x` too far out to standardise, on which side it is."""

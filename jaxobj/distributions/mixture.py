@@ -4,28 +4,37 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxobj._core.arrays import as_float
-from jaxobj._core.checks import NON_NEGATIVE, exactly_one
-from jaxobj._core.derivatives import constant, divide, refined, times, with_slopes
+from jaxobj._core.checks import exactly_one, is_concrete
+from jaxobj._core.derivatives import refuse_derivative, times
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.deviance import magnitude
-from jaxobj._special.elementary import exp, expm1
-from jaxobj._special.series import exp_minus_one
-from jaxobj.distributions.base import Distribution, as_distribution, independent_draws, statistic
-from jaxobj.distributions.location_scale import Tails
+from jaxobj._special.mixing import log_mix, normalized_weights
+from jaxobj._special.tails import Tails
+from jaxobj.distributions.base import Distribution, as_distribution, statistic
+from jaxobj.distributions.categorical import Categorical
 
-LARGEST_EXPONENT = 80
-"""Slopes stop at e to this power, since a zero weight cannot remove an infinite one."""
+# A draw could move with the weights only by crossing from one component to another. Where those
+# are apart that is too rare to be sampled, and the gradient would be quietly wrong.
+_NO_DERIVATIVE = (
+    "A Mixture's draw has no derivative in the weights. Sum over the components, as in "
+    "(q.probs * f(q.components.sample(key))).sum(-1), or use jax.lax.stop_gradient on the "
+    "weights or on the draw."
+)
 
 
-class Mixture(Tails):
+class Mixture(Distribution):
     """One of several components, chosen at random.
 
-    A component of weight 0 has no part in the value, and the slope in its weight is the true one.
-    `log_cdf` and `log_survival` need components that have them. Those also make a draw
-    differentiable in the weights; without them that derivative is NaN.
+    The log-probability is log Σ weight·exp(the component's). A component of weight 0 has no part
+    in the value, and the gradient in its weight is the true one. It has tails and quantiles if its
+    components have. Censored components must share their bounds.
+
+    A continuous draw is differentiable in the components but not in the weights, and that
+    derivative raises. To learn the weights from draws, sum over the components:
+    `(q.probs * f(q.components.sample(key))).sum(-1)`.
 
     Args:
         components: A distribution whose last batch axis counts the components.
@@ -50,16 +59,25 @@ class Mixture(Tails):
     ) -> None:
         exactly_one("Mixture", logits=logits, probs=probs)
         self.components: Any = as_distribution(components, "components")
-        self._store(
+        self.store(
             logits=None if logits is None else as_float(logits, "logits"),
             probs=None if probs is None else as_float(probs, "probs"),
         )
-        shape = self._given("probs" if logits is None else "logits").shape
+        shape = self.given("probs" if logits is None else "logits").shape
         if not shape or not shape[-1] or shape[-1:] != components.batch_shape[-1:]:
             raise ValueError(
                 f"The weights have shape {shape} and the components' batch has shape "
                 f"{components.batch_shape}, but both must count the components on their last "
                 "axis. For components over vectors use Independent(q)."
+            )
+        if (
+            components.point_masses
+            and is_concrete(unequal := self.aligned()._unequal_masses())
+            and jnp.any(unequal)
+        ):
+            raise ValueError(
+                "The components are censored at different bounds, so one's probability would be "
+                "added to another's density. Censor the mixture: Censored(Mixture(...), ...)."
             )
 
     @property
@@ -73,37 +91,55 @@ class Mixture(Tails):
     @property
     def logits(self) -> Array:
         """The logits as they were given, or else the logarithms of `probs`."""
-        return self._read("logits", lambda q: magnitude(q.probs).log)
+        return self.read("logits", lambda q: magnitude(q.probs).log)
 
     @property
     def probs(self) -> Array:
         """The weights, normalised."""
-        logits, weights = self._given("logits"), self._given("probs")
-        if logits is None:
-            weights = NON_NEGATIVE.or_nan(self._as_float(weights))
-        else:
-            weights = exp(self._as_float(logits) - constant(logits.max(-1, keepdims=True)))
-        return divide(weights, weights.sum(-1, keepdims=True))
+        return normalized_weights(*self._weights)
+
+    @property
+    def has_tails(self) -> bool:
+        return self.components.has_tails
+
+    @property
+    def endpoints(self) -> tuple[Array, Array]:
+        (first, last), present = self.components.endpoints, self.logits > -jnp.inf
+        return jnp.where(present, first, jnp.inf).min(-1), jnp.where(present, last, -jnp.inf).max(
+            -1
+        )
+
+    @property
+    def point_masses(self) -> tuple[Array | float, ...]:
+        axis, points = -1 - len(self.event_shape), self.components.point_masses
+        return tuple(x if jnp.ndim(x) < -axis else jnp.take(x, 0, axis) for x in points)
 
     def log_density(self, x: Array) -> Array:
-        each = self.components._apply("log_density", jnp.expand_dims(x, -1 - len(self.event_shape)))
-        return self._mix(each, masses=self.discrete is not False)
+        return self._mix(self.components._apply("log_density", self._for_each(x)))
 
-    def draw(self, key: Array, shape: Shape) -> Array:
-        (first, second), weights = jax.random.split(key), self.probs
-        chosen = jax.random.categorical(first, constant(self.logits), shape=shape)
-        each = independent_draws(self.components, second, shape + weights.shape[-1:])
-        index = self._over_events(chosen[..., None])
-        x = jnp.take_along_axis(each, index, len(shape)).squeeze(len(shape))
-        invalid = self._over_events(jnp.isnan(weights[..., 0]))
+    def exact_log_density(self, *draw: Array) -> Array:
+        return self._mix(self.components.exact_log_density(*map(self._for_each, draw)))
+
+    def log_tails(self, x: Array) -> Tails:
+        return Tails(*(self._mix(each, True) for each in self.components.log_tails(x[..., None])))
+
+    def log_mass_between(self, lower: Array, upper: Array) -> Array:
+        return self._mix(self.components.log_mass_between(lower[..., None], upper[..., None]), True)
+
+    def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:
+        (first, second), (logits, probs) = jax.random.split(key), self._weights
+        chosen = Categorical(logits=logits, probs=probs).draw(first, shape)
+        index = self._over_events(chosen.clip(0)[..., None])
+        each = self.components.exact_draw(second, shape + self.probs.shape[-1:])
+        x, *details = (jnp.take_along_axis(x, index, len(shape)).squeeze(len(shape)) for x in each)
+        invalid = self._over_events(jnp.isnan(self.probs[..., 0]))
         if not jnp.issubdtype(x.dtype, jnp.floating):
-            return jnp.where(invalid, -1, x)
-        x = jnp.where(invalid, jnp.nan, x)
+            return jnp.where(invalid, -1, x), *details
+        draw = jnp.where(invalid, jnp.nan, x), *details
         if self.discrete:
-            return x
-        if hasattr(self.components, "log_cdf"):
-            return _at_fixed_quantile(self, constant(x))
-        return x + self._over_events(_no_derivative(weights)[..., 0])
+            return draw
+        zero = self._over_events(0 * refuse_derivative(self.probs[..., 0], _NO_DERIVATIVE))
+        return tuple(x + zero for x in draw)
 
     @property
     @statistic
@@ -124,85 +160,25 @@ class Mixture(Tails):
     def _over_events(self, x: Array) -> Array:
         return jnp.expand_dims(x, tuple(range(-len(self.event_shape), 0)))
 
-    def _log_cdf(self, x: Array) -> Array:
-        return self._mix(self.components.log_cdf(self._for_each(x)), masses=True)
-
-    def _log_survival(self, x: Array) -> Array:
-        return self._mix(self.components.log_survival(self._for_each(x)), masses=True)
+    @property
+    def _weights(self) -> tuple[Any, Any]:
+        """The logits and the probs as given, in the working dtype. One is `None`."""
+        return jax.tree.map(self._as_float, (self.given("logits"), self.given("probs")))
 
     def _for_each(self, x: Array) -> Array:
-        x = x[..., None]
-        return jnp.broadcast_to(x, jnp.broadcast_shapes(x.shape, self.components.batch_shape))
+        return jnp.expand_dims(x, -1 - len(self.event_shape))
 
-    def _mix(self, each: Array, masses: bool) -> Array:
-        """log Σ weights·exp(each). `masses` are probabilities, whose sum may be close to 1."""
-        weights, logits = self.probs, self._given("logits")
-        present = weights != 0 if logits is None else logits != -jnp.inf
-        counted = constant(jnp.where(present, each, -jnp.inf))
-        invalid = jnp.isnan(counted).any(-1, keepdims=True)  # A long `max` may drop a NaN.
-        shift = jnp.where(invalid, jnp.nan, counted.max(-1, keepdims=True))
-        finite = jnp.isfinite(shift)
-        offsets = jnp.where(finite, jnp.where(jnp.isnan(each), -jnp.inf, each - shift), 0)
-        if logits is None:
-            ratios = exp(jnp.minimum(offsets, LARGEST_EXPONENT))
-            total = _sum(weights * ratios)
-            ratios, value = divide(ratios, total), shift + jnp.log(total)
-            shares, excess = weights * ratios, ratios - 1
-        else:
-            # Shifted apart, neither a huge logit nor a far observation swamps the other's digits.
-            scores = logits - constant(logits).max(-1, keepdims=True)
-            joint = jnp.where(present, scores + offsets, -jnp.inf)
-            top = constant(joint).max(-1, keepdims=True)
-            terms = exp(joint - top)
-            value = shift + top + jnp.log(_sum(terms) / _sum(exp(scores)))
-            shares = terms / _sum(terms)
-            excess = shares - weights
-        if masses:
-            lost = _sum(times(weights, exp_minus_one(each, exp(each))))
-            value = jnp.where(jnp.abs(lost) < 0.5, jnp.log1p(lost), value)
-            close = expm1(each - value) * (1 if logits is None else weights)
-            excess = refined(excess, jnp.where(jnp.abs(each - value) < 0.5, close, excess))
-        if logits is None:
-            given = self._given("probs")
-            in_weights = given, divide(_top_from_rest(excess, weights, weights), _sum(given))
-        else:
-            in_weights = logits, _top_from_rest(excess, weights, 1)
-        # Invalid weights have a NaN gradient. A component's own slopes say whether it is invalid.
-        live = finite | jnp.isnan(_sum(weights))
-        return with_slopes(value[..., 0], (each, shares), in_weights, where=live)
+    def _mix(self, each: Array, masses: bool = False) -> Array:
+        masses = masses or self.discrete is not False or bool(self.point_masses)
+        value = log_mix(each, *self._weights, masses)
+        return jnp.where(self._unequal_masses(), jnp.nan, value) if self.point_masses else value
 
-
-def _sum(x: Array) -> Array:
-    return x.sum(-1, keepdims=True)
-
-
-def _top_from_rest(slopes: Array, weights: Array, scale: Array | int) -> Array:
-    """Takes the slope of a weight near 1, which cancels, from Σ scale·slopes being 0."""
-    dominant = weights > 0.75
-    rest = _sum(jnp.where(dominant, 0, scale * slopes))
-    return jnp.where(dominant, -rest / jnp.where(dominant, scale, 1), slopes)
-
-
-@jax.custom_jvp
-def _at_fixed_quantile(q: Mixture, x: Array) -> Array:
-    """A draw, which moves with the parameters so that the mass below it stays the same."""
-    return x
-
-
-@_at_fixed_quantile.defjvp
-def _at_fixed_quantile_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
-    q, x = primals[0], _at_fixed_quantile(*primals)
-    tails = jax.jvp(lambda q: (q._log_cdf(x), q._log_survival(x)), (q,), tangents[:1])
-    (below, above), (more_below, more_above) = tails
-    lower = below < above
-    width = exp(jnp.where(lower, below, above) - q.log_density(x))
-    return x, width * jnp.where(lower, -more_below, more_above)
-
-
-@jax.custom_jvp
-def _no_derivative(x: Array) -> Array:
-    """Zeros, with the derivative NaN, which `stop_gradient` can still discard."""
-    return jnp.zeros_like(x)
-
-
-_no_derivative.defjvps(lambda tangent, zeros, x: tangent * jnp.nan)
+    def _unequal_masses(self) -> Array:
+        """Where aligned components have their point masses in different places."""
+        axes, found = tuple(range(-1 - len(self.event_shape), 0)), jnp.asarray(False)
+        for x in self.components.point_masses:
+            if jnp.ndim(x):
+                found |= (jnp.abs(x - lax.slice_in_dim(x, 0, 1, axis=x.ndim + axes[0])) > 0).any(
+                    axes
+                )
+        return found

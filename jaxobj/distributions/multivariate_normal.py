@@ -54,7 +54,7 @@ class MultivariateNormal(Distribution):
         scale_tril: ArrayLike | None = None,
     ) -> None:
         exactly_one("MultivariateNormal", covariance=covariance, scale_tril=scale_tril)
-        self._store(
+        self.store(
             covariance=None if covariance is None else as_float(covariance, "covariance"),
             scale_tril=None if scale_tril is None else as_float(scale_tril, "scale_tril"),
         )
@@ -72,12 +72,12 @@ class MultivariateNormal(Distribution):
     @property
     def covariance(self) -> Array:
         """The covariance matrix."""
-        return self._read("covariance", lambda q: _outer(q._factor()))
+        return self.read("covariance", lambda q: _outer(q._factor()))
 
     @property
     def scale_tril(self) -> Array:
         """The lower Cholesky factor of the covariance."""
-        return self._read("scale_tril", lambda q: q._factor())
+        return self.read("scale_tril", lambda q: q._factor())
 
     @property
     @statistic
@@ -99,8 +99,8 @@ class MultivariateNormal(Distribution):
 
     @property
     def _matrix(self) -> Array:
-        covariance = self._given("covariance")
-        return self._given("scale_tril") if covariance is None else covariance
+        covariance = self.given("covariance")
+        return self.given("scale_tril") if covariance is None else covariance
 
     def draw(self, key: Array, shape: Shape) -> Array:
         noise = jax.random.normal(key, shape + self.event_shape, self.loc.dtype)
@@ -125,7 +125,7 @@ class MultivariateNormal(Distribution):
         """The lower Cholesky factor; NaN if the matrix is not what it was said to be."""
         matrix = self._matrix
         size = jnp.abs(jnp.diagonal(matrix, axis1=-2, axis2=-1))
-        if self._given("covariance") is None:
+        if self.given("covariance") is None:
             factor, stray, unit = jnp.tril(matrix), jnp.triu(matrix, 1), size[..., :, None]
         else:
             factor, stray = jnp.linalg.cholesky(matrix), matrix - matrix.mT

@@ -11,15 +11,19 @@ from jaxobj._special import draws
 from jaxobj._special.deviance import (
     Magnitude,
     deviance,
+    exact_value,
     exp_excess,
     given_magnitude,
     log_ratio,
     magnitude,
 )
 from jaxobj._special.elementary import exp, larger
+from jaxobj._special.exact import as_pair
+from jaxobj._special.incomplete import beta_tails
 from jaxobj._special.stirling import binomial_remainder, factorial_slope, stirling_error
+from jaxobj._special.tails import Tails
 from jaxobj.distributions.base import Distribution, on_support, statistic, unless_invalid
-from jaxobj.distributions.counts import as_counts, count_residual
+from jaxobj.distributions.counts import as_counts, count_residual, next_count, with_zero_mean
 
 
 class NegativeBinomial(Distribution):
@@ -45,7 +49,7 @@ class NegativeBinomial(Distribution):
         concentration: ArrayLike,
     ) -> None:
         value, log = value_or_log("NegativeBinomial", "mean", mean, log_mean, NON_NEGATIVE)
-        self._store(mean=value, log_mean=log)
+        self.store(mean=value, log_mean=log)
         self.concentration = POSITIVE.parameter(concentration, "concentration")
 
     @property
@@ -57,7 +61,7 @@ class NegativeBinomial(Distribution):
     @property
     def log_mean(self) -> Array:
         """The logarithm of the mean."""
-        return self._read("log_mean", lambda q: q._mean.log)
+        return self.read("log_mean", lambda q: q._mean.log)
 
     @property
     @statistic
@@ -74,11 +78,32 @@ class NegativeBinomial(Distribution):
 
     @property
     def _mean(self) -> Magnitude:
-        return given_magnitude(self._given("mean"), self._given("log_mean"), NON_NEGATIVE)
+        return given_magnitude(self.given("mean"), self.given("log_mean"), NON_NEGATIVE)
+
+    def log_tails(self, x: Array) -> Tails:
+        mean, r = self._mean, magnitude(POSITIVE.or_nan(self.concentration))
+        count, beyond = next_count(x, r.log.dtype)
+        never, always = mean.log == -jnp.inf, mean.log == jnp.inf
+        logit = jnp.where(never | always, 0, r.log - mean.log)
+        # The odds r : mean, in a form that holds also where exp(log_mean) overflows.
+        plain = (mean.value < jnp.inf) & ~never
+        odds = (
+            as_pair(r.value).where(plain, as_pair(exp(constant(logit)))),
+            exact_value(mean).where(plain, as_pair(jnp.ones_like(logit))),
+        )
+        tails = beta_tails(as_pair(r.value), count, odds, logit)
+        tails = tails.at_ends(x, (x < 0) | (always & ~beyond), beyond | never)
+        return with_zero_mean(tails, x, self.given("mean"))
+
+    @property
+    def endpoints(self) -> tuple[float, Array]:
+        return 0.0, jnp.where(self._mean.log == -jnp.inf, 0, jnp.inf)
 
     def draw(self, key: Array, shape: Shape) -> Array:
         (first, second), r = jax.random.split(key), constant(POSITIVE.or_nan(self.concentration))
-        return draws.poisson(second, self._mean.value * (draws.gamma(first, r, shape) / r), shape)
+        return draws.poisson(
+            second, self._mean.value * (draws.gamma(first, r, shape).value / r), shape
+        )
 
     def log_density(self, x: Array) -> Array:
         mean, r = self._mean, POSITIVE.or_nan(self.concentration)

@@ -7,11 +7,27 @@ from jaxobj._core.checks import NON_NEGATIVE, value_or_log
 from jaxobj._core.derivatives import divide_or_zero, refined, with_slopes
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import draws
-from jaxobj._special.deviance import Magnitude, deviance, given_magnitude, log_ratio, magnitude
+from jaxobj._special.deviance import (
+    Magnitude,
+    deviance,
+    exact_value,
+    given_magnitude,
+    log_ratio,
+    magnitude,
+)
 from jaxobj._special.elementary import expm1
+from jaxobj._special.exact import as_pair
+from jaxobj._special.incomplete import gamma_tails
 from jaxobj._special.stirling import factorial_remainder, factorial_slope
+from jaxobj._special.tails import Tails
 from jaxobj.distributions.base import Distribution, on_support, statistic
-from jaxobj.distributions.counts import as_counts, count_entropy, count_residual
+from jaxobj.distributions.counts import (
+    as_counts,
+    count_entropy,
+    count_residual,
+    next_count,
+    with_zero_mean,
+)
 from jaxobj.distributions.registry import register_entropy, register_kl
 
 
@@ -31,21 +47,21 @@ class Poisson(Distribution):
 
     def __init__(self, *, rate: ArrayLike | None = None, log_rate: ArrayLike | None = None) -> None:
         value, log = value_or_log("Poisson", "rate", rate, log_rate, NON_NEGATIVE)
-        self._store(rate=value, log_rate=log)
+        self.store(rate=value, log_rate=log)
 
     @property
     def rate(self) -> Array:
         """The mean count."""
-        return self._read("rate", lambda q: q._rate.value)
+        return self.read("rate", lambda q: q._rate.value)
 
     @property
     def log_rate(self) -> Array:
         """The logarithm of the rate."""
-        return self._read("log_rate", lambda q: q._rate.log)
+        return self.read("log_rate", lambda q: q._rate.log)
 
     @property
     def _rate(self) -> Magnitude:
-        return given_magnitude(self._given("rate"), self._given("log_rate"), NON_NEGATIVE)
+        return given_magnitude(self.given("rate"), self.given("log_rate"), NON_NEGATIVE)
 
     def log_density(self, x: Array) -> Array:
         rate = self._rate
@@ -59,6 +75,24 @@ class Poisson(Distribution):
             where=inside & (rate.value != jnp.inf) & ~((rate.log == -jnp.inf) & (k > 0)),
         )
         return on_support(log_prob, inside, jnp.isnan(x))
+
+    def log_tails(self, x: Array) -> Tails:
+        rate = self._rate
+        (count, beyond), never, always = (
+            next_count(x, rate.log.dtype),
+            rate.log == -jnp.inf,
+            rate.value == jnp.inf,
+        )
+        usable = ~(never | always)
+        exact = exact_value(rate).where(usable, as_pair(jnp.ones_like(rate.log)))
+        # At most k events by the time `rate` means that event k + 1 comes later.
+        above, below = gamma_tails(count, exact, jnp.where(usable, rate.log, 0), small_shapes=False)
+        tails = Tails(below, above).at_ends(x, (x < 0) | (always & ~beyond), beyond | never)
+        return with_zero_mean(tails, x, self.given("rate"))
+
+    @property
+    def endpoints(self) -> tuple[float, Array]:
+        return 0.0, jnp.where(self._rate.log == -jnp.inf, 0, jnp.inf)
 
     def draw(self, key: Array, shape: Shape) -> Array:
         return draws.poisson(key, self._rate.value, shape)

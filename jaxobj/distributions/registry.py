@@ -83,3 +83,11 @@ def _apply(
     dtype, rank = working_dtype(operands), max(len(x.batch_shape) for x in operands)
     operands = tuple(x.aligned(dtype, rank) for x in operands)
     return laid_out(lambda *x: rule(*x[:-1], **x[-1]), operands, settings)
+
+
+@register_cross_entropy(Distribution, Distribution)
+def _entropy_plus_kl(p: Distribution, q: Distribution) -> Array | None:
+    """The cross-entropy of any pair that has no rule of its own."""
+    divergence = KL(p, q)
+    entropy = None if divergence is None else ENTROPY(p)
+    return None if entropy is None else entropy + divergence

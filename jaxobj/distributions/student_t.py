@@ -1,27 +1,34 @@
 """Student's t distribution."""
 
+import math
+
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._core.checks import POSITIVE
-from jaxobj._core.derivatives import derivative, divide, reciprocal, with_slopes
+from jaxobj._core.checks import POSITIVE, Range
+from jaxobj._core.derivatives import constant, derivative, divide, reciprocal, refined, with_slopes
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special import draws
 from jaxobj._special.deviance import exp_excess
-from jaxobj._special.elementary import exp
+from jaxobj._special.elementary import exp, expm1
+from jaxobj._special.exact import Pair, as_pair
+from jaxobj._special.incomplete import beta_tails
 from jaxobj._special.series import log1p_of_fraction
 from jaxobj._special.stirling import HALF_LOG_2PI, stirling_error
+from jaxobj._special.tails import Level, Tails, normal_log_cdf
 from jaxobj.distributions.base import on_support, statistic, unless_invalid
 from jaxobj.distributions.location_scale import LocationScale
 from jaxobj.distributions.registry import register_entropy
+
+_DEGREES = Range("positive", lambda x: x > 0)
 
 
 class StudentT(LocationScale):
     """A Gaussian with heavy tails: an outlier's pull on `loc` fades as it moves away.
 
     Args:
-        df: The degrees of freedom. 1 is the Cauchy distribution; the limit is `Normal`.
+        df: The degrees of freedom. 1 is the Cauchy distribution, and inf is `Normal`.
         loc: The median.
         scale: The width.
         log_scale: Its logarithm, in place of `scale`.
@@ -39,12 +46,50 @@ class StudentT(LocationScale):
         *,
         log_scale: ArrayLike | None = None,
     ) -> None:
-        self.df = POSITIVE.parameter(df, "df")
+        self.df = _DEGREES.parameter(df, "df")
         super().__init__(loc, scale, log_scale=log_scale)
 
     def log_density(self, x: Array) -> Array:
+        gaussian = super().log_density(x)
+        return jnp.where(self.df == jnp.inf, gaussian, self._heavy_log_density(x))
+
+    def noise_log_density(self, z: Array) -> Array:
+        """That of infinite degrees of freedom. The others need no z, which may overflow."""
+        z = jnp.where(self.df == jnp.inf, z, 0)
+        return -0.5 * z * z - HALF_LOG_2PI
+
+    def noise_tails(self, z: Array, lost: Array) -> Tails:
+        df, lower = self._finite_df, z < 0
+        central = z * z < float(jnp.finfo(z.dtype).eps) ** 0.5 * jnp.minimum(df, 1)
+        size = jnp.where(central, 1, jnp.where(lower, -z, z))
+        # Both tails together are a beta's lower one, at the odds df : z². Neither may overflow.
+        exact = constant(Pair(size, jnp.where(central, 0, jnp.where(lower, -lost, lost))))
+        one = as_pair(jnp.ones_like(size))
+        odds = (
+            as_pair(constant(df)).over(exact.where(size > 1, one)),
+            exact.times(one.where(size > 1, exact)),
+        )
+        half = as_pair(jnp.full_like(df, 0.5))
+        outside, within = beta_tails(as_pair(df / 2), half, odds, jnp.log(df) - 2 * jnp.log(size))
+        # Near 0 the odds have no derivative, and three terms of the Taylor series are exact.
+        near = jnp.where(central, jnp.where(lower, -z, z), 0)
+        inner = 2 * exp(_log_normalizer(df)) * near * (1 - near * near * (1 + reciprocal(df)) / 6)
+        log_mass = jnp.where(central, jnp.log1p(-inner), outside) - math.log(2)
+        mass = jnp.where(central, 1 - inner, -expm1(within)) / 2
+        heavy = Tails.from_one(lower, log_mass, mass, at_most_half=True)
+        z = jnp.where(self.df == jnp.inf, z, 0)
+        gaussian = normal_log_cdf(z, lost), normal_log_cdf(-z, -lost)
+        return Tails(
+            *(jnp.where(self.df == jnp.inf, *x) for x in zip(gaussian, heavy, strict=True))
+        )
+
+    def noise_quantile(self, level: Level) -> Array:
+        z = super().noise_quantile(level)
+        return refined(z, jnp.where(level.mass == 0.5, 0 * z, z))
+
+    def _heavy_log_density(self, x: Array) -> Array:
         residual, inside, missing = self._residual(x)
-        df, scale = POSITIVE.or_nan(self.df), self._scale
+        df, scale = self._finite_df, self.checked_scale
         width = scale.value * jnp.sqrt(df)
         # The smaller of the residual and the width over the larger: its square cannot overflow.
         size = jnp.where(residual < 0, -residual, residual)
@@ -73,10 +118,16 @@ class StudentT(LocationScale):
         )
         return on_support(log_prob, inside, missing)
 
-    def draw(self, key: Array, shape: Shape) -> Array:
-        (first, second), half = jax.random.split(key), POSITIVE.or_nan(self.df) / 2
-        stretch = exp(0.5 * (jnp.log(half) - draws.log_gamma(first, half, shape)))
-        return self.loc + self._scale.value * stretch * jax.random.normal(second, shape, half.dtype)
+    def noise(self, key: Array, shape: Shape) -> Array:
+        (first, second), half = jax.random.split(key), self._finite_df / 2
+        log_stretch = 0.5 * (jnp.log(half) - draws.gamma(first, half, shape).log)
+        stretch = exp(jnp.where(self.df == jnp.inf, 0, log_stretch))
+        return stretch * jax.random.normal(second, shape, half.dtype)
+
+    @property
+    def _finite_df(self) -> Array:
+        """The degrees of freedom, with a harmless stand-in for infinite ones."""
+        return POSITIVE.or_nan(jnp.where(self.df == jnp.inf, 3, self.df))
 
     @property
     @statistic
@@ -88,23 +139,19 @@ class StudentT(LocationScale):
     @statistic
     def variance(self) -> Array:
         """The variance. It is infinite from 1 to 2 degrees of freedom."""
-        df = self.df
-        finite = self._scale.value**2 * df / jnp.where(df > 2, df - 2, 1)
+        df = self._finite_df
+        inflation = jnp.where(self.df == jnp.inf, 1, df / jnp.where(df > 2, df - 2, 1))
+        finite = self.checked_scale.value**2 * inflation
         return unless_invalid(jnp.where(df > 2, finite, jnp.inf), self.mean)
-
-    @property
-    @statistic
-    def mode(self) -> Array:
-        """The point of highest density."""
-        return unless_invalid(self.loc, self._scale.log, POSITIVE.or_nan(self.df))
 
 
 @register_entropy(StudentT)
 def _entropy(p: StudentT) -> Array:
-    df = POSITIVE.or_nan(p.df)
+    df = p._finite_df
     standard = 0.5 + divide(jnp.full_like(df, 0.5), df) - _log_normalizer(df)
     standard += (df + 1) * derivative(_log_normalizer)(df)
-    return standard + p._scale.log + jnp.zeros_like(p.loc)
+    standard = jnp.where(p.df == jnp.inf, 0.5 + HALF_LOG_2PI, standard)
+    return standard + p.checked_scale.log + jnp.zeros_like(p.loc)
 
 
 def _log_normalizer(df: Array) -> Array:

@@ -8,18 +8,21 @@ import numpy as np
 from jax import Array
 from jax.tree_util import Partial
 
-from jaxobj._core.arrays import as_array, working_dtype
-from jaxobj._core.checks import exactly_one, whole_number
-from jaxobj._core.derivatives import constant
+from jaxobj._core.arrays import as_array, promote, working_dtype
+from jaxobj._core.checks import Range, exactly_one, fits, whole_number
+from jaxobj._core.derivatives import constant, refined
 from jaxobj._core.types import ArrayLike
 from jaxobj._kernels import divergences, softmax
 from jaxobj._kernels.platform import pick, spread_out
 from jaxobj._kernels.rows import Rows
-from jaxobj._kernels.simplex import ClassWeights
-from jaxobj._special.elementary import softplus
+from jaxobj._kernels.simplex import ClassWeights, Logits, Probs, row_sum
+from jaxobj._special.elementary import larger, softplus
 from jaxobj.distributions.categorical import Categorical
 from jaxobj.distributions.classes import Classes, class_entropy, class_numbers
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
+
+# 1 − probs.sum(-1) can round to just below 0.
+_REST = Range("non-negative and finite", lambda x: (x >= -1e-5) & (x < np.inf))
 
 
 class TopK(Classes):
@@ -33,12 +36,18 @@ class TopK(Classes):
         num_classes: The number of classes.
         logits: Of the same shape. They are normalised over the k classes.
         probs: Probabilities in place of `logits`, normalised likewise.
+        rest: With `probs`, the probability of all other classes together, for each row. An
+            entropy, cross-entropy or KL is then over k + 1 outcomes, so the KL of a student that
+            equals its teacher is 0. Such a target has no `log_prob` and no draws.
 
     Examples:
         >>> from jaxobj import kl_divergence
         >>> teacher = TopK([2, 0], 4, probs=[0.6, 0.2])
         >>> print(f"{kl_divergence(teacher, Categorical(probs=[0.2, 0.1, 0.6, 0.1])):.4f}")
         0.2231
+        >>> teacher = TopK([2, 0], 4, probs=[0.6, 0.2], rest=0.2)
+        >>> print(f"{kl_divergence(teacher, Categorical(probs=[0.2, 0.1, 0.6, 0.1])):.4f}")
+        0.0000
     """
 
     event_ndims = {"indices": 1}
@@ -51,6 +60,7 @@ class TopK(Classes):
         *,
         logits: ArrayLike | None = None,
         probs: ArrayLike | None = None,
+        rest: ArrayLike | None = None,
     ) -> None:
         self.indices = as_array(indices, "indices")
         self._num_classes = whole_number(num_classes, "num_classes", 1)
@@ -61,6 +71,17 @@ class TopK(Classes):
                 f"indices has shape {self.indices.shape} but its weights have shape "
                 f"{self.among._values.shape}. Give one for each index; jax.lax.top_k returns both, "
                 "as (logits, indices)."
+            )
+        self.rest = None if rest is None else _REST.parameter(rest, "rest")
+        if rest is not None and probs is None:
+            raise TypeError(
+                "rest is a probability, so the k entries must be too. Pass probs=, taken from the "
+                "softmax over all classes, in place of logits=."
+            )
+        if self.rest is not None and not fits(self.rest.shape, self.among.batch_shape):
+            raise ValueError(
+                f"rest has shape {self.rest.shape}, but the rows have shape "
+                f"{self.among.batch_shape}. Pass one number for each row: 1 - probs.sum(-1)."
             )
 
     @property
@@ -75,7 +96,17 @@ class TopK(Classes):
     @property
     def probs(self) -> Array:
         """The probability of each of the k entries."""
-        return self.among.probs
+        return self.among.probs if self.rest is None else self.aligned()._outcomes.probs[..., :-1]
+
+    @property
+    def _outcomes(self) -> Categorical:
+        """The aligned distribution over the k entries, and then the rest if there is one."""
+        if self.rest is None:
+            return self.among
+        probs, rest = promote((self.among.given("probs"), self.rest))
+        rest = _REST.or_nan(rest)
+        rest = jnp.broadcast_to(refined(rest, larger(rest, 0)), probs.shape[:-1])
+        return Categorical(probs=jnp.concatenate([probs, rest[..., None]], -1))
 
     def _entries(self, dtype: np.dtype) -> tuple[Array, Array, Array]:
         """The classes, −1 for padding; and whether a row has one out of range, or one twice."""
@@ -87,6 +118,12 @@ class TopK(Classes):
         return classes, (used & (classes < 0)).any(-1), twice.any(-1)
 
     def _rows(self, dtype: np.dtype) -> Rows:
+        if self.rest is not None:
+            raise TypeError(
+                "A TopK with rest= does not say how that is spread over the other classes. It "
+                "serves only in entropy, and as the first argument of cross_entropy or "
+                "kl_divergence. For anything else leave rest= out."
+            )
         classes, outside, twice = self._entries(dtype)
         weights = self.among._rows(dtype)()
         values = jnp.where(outside[..., None], weights.impossible, weights.values)
@@ -100,13 +137,13 @@ class TopK(Classes):
 
 @register_entropy(TopK)
 def _entropy(p: TopK) -> Array:
-    return p._on_entries(class_entropy(p.among))
+    return p._on_entries(class_entropy(p._outcomes))
 
 
 def _through_entries(kernel: Callable[[Rows, Rows], Array], p: TopK, q: Classes) -> Array:
     """The quantity against q given that the class is among p's, plus −log of q's chance of that.
 
-    Neither part is negative, so nothing cancels.
+    Neither part is negative, so nothing cancels. With a `rest`, q's other classes are one outcome.
     """
     dtype = working_dtype((p, q))
     classes, rows = p._entries(dtype)[0], q._rows(dtype)
@@ -115,6 +152,9 @@ def _through_entries(kernel: Callable[[Rows, Rows], Array], p: TopK, q: Classes)
     inside = form(jnp.where(classes < 0, form.impossible, pick(every.values, classes.clip(0))))
     among, unit = Partial(lambda x: x, inside), constant(inside).top()
     taken = spread_out(jnp.ones_like(classes, bool), classes, p.num_classes, False)
+    if p.rest is not None:
+        lumped = Partial(lambda x: x, _with_others(inside, Partial(_without, rows, taken)))
+        return p._on_entries(kernel(p._outcomes._rows(dtype), lumped))
     some = (inside.values != form.impossible).any(-1)
     log_outside = softmax.log_normalizer(Partial(_without, rows, taken), unit)
     log_odds = log_outside - jnp.where(some, softmax.log_normalizer(among, unit), 0)
@@ -128,6 +168,18 @@ register_cross_entropy(TopK, Classes)(
     functools.partial(_through_entries, divergences.cross_entropy)
 )
 register_kl(TopK, Classes)(functools.partial(_through_entries, divergences.kl_divergence))
+
+
+def _with_others(inside: ClassWeights, others: Rows) -> ClassWeights:
+    """The weights of the k classes, and then that of all the others together."""
+    if isinstance(inside, Probs):
+        return Probs(jnp.concatenate([inside.values, row_sum(others().values)], -1))
+    unit = constant(
+        jnp.maximum(inside.values.max(-1, keepdims=True), others().values.max(-1, keepdims=True))
+    )
+    unit = jnp.where(unit == -jnp.inf, 0, unit)
+    total = softmax.log_normalizer(others, unit)[..., None]
+    return Logits(jnp.concatenate([inside.values - unit, total], -1))
 
 
 def _read(num_classes: int, weights: ClassWeights, classes: Array) -> ClassWeights:

@@ -11,7 +11,7 @@ from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.convexity import log_gamma_gap
 from jaxobj._special.deviance import divide_by, exp_excess, log_ratio, magnitude
 from jaxobj._special.draws import positive
-from jaxobj._special.elementary import exp, expm1
+from jaxobj._special.elementary import exp, expm1, flushed, smaller
 from jaxobj._special.exact import (
     Pair,
     difference,
@@ -22,12 +22,13 @@ from jaxobj._special.exact import (
     stored,
 )
 from jaxobj._special.series import exp_minus_one, exp_quotient, log1p_of_fraction
+from jaxobj._special.tails import Level, Tails
 from jaxobj.distributions.base import direct_unless_close, on_support, statistic, unless_invalid
-from jaxobj.distributions.location_scale import Scaled, Tails
+from jaxobj.distributions.location_scale import Scaled
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
 
 
-class Weibull(Scaled, Tails):
+class Weibull(Scaled):
     """A waiting time that outlasts x ≥ 0 with probability exp(−(x/scale)^concentration).
 
     Args:
@@ -51,7 +52,7 @@ class Weibull(Scaled, Tails):
         super().__init__(scale, log_scale)
 
     def log_density(self, x: Array) -> Array:
-        k, scale, given = self._k, self._scale, self._as_float(x)
+        k, scale, given = self._k, self.checked_scale, flushed(self._as_float(x))
         (x, d, _), zero = self._log_time(given), given == 0
         inside = (given >= 0) & (given < jnp.inf)
         hazard = jnp.where(zero, 0, exp(k * d))
@@ -68,16 +69,46 @@ class Weibull(Scaled, Tails):
         )
         return on_support(log_prob, inside, jnp.isnan(given))
 
-    def draw(self, key: Array, shape: Shape) -> Array:
-        noise = jax.random.gumbel(key, shape, self._k.dtype)
-        return positive(self._scale.value * exp(-divide(noise, self._k)))
+    def log_tails(self, x: Array) -> Tails:
+        k, x = self._k, flushed(self._as_float(x))
+        _, d, lost = self._log_time(x)
+        overflows = exp(k * d) == jnp.inf
+        above = jnp.where(overflows, -jnp.inf, -exp(jnp.where(overflows, 0, k * d)))
+        tails = (unless_invalid(t, self.checked_scale.log) for t in (_log_cdf(k, d, lost), above))
+        return Tails(*tails).at_ends(x, x <= 0, x == jnp.inf)
+
+    def inverse_cdf(self, level: Level) -> Array:
+        # The cumulative hazard of a small lower tail is that tail, which may have underflowed.
+        tiny = level.lower & (level.log_mass < -40)
+        hazard = jnp.where(tiny, 1, -level.tails().above)
+        log_hazard = jnp.where(tiny, level.log_mass, jnp.log(hazard))
+        return positive(self.checked_scale.value * exp(divide(log_hazard, self._k)))
+
+    def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:
+        scale, offset = (
+            self.checked_scale,
+            -divide(jax.random.gumbel(key, shape, self._k.dtype), self._k),
+        )
+        return positive(scale.value * exp(offset)), scale.log + jnp.zeros_like(offset), offset
+
+    def exact_log_density(self, *draw: Array) -> Array:
+        (_, log_scale, offset), k = draw, self._k
+        log_hazard = k * (rounded_here(log_scale - self.checked_scale.log) + offset)
+        overflows = exp(log_hazard) == jnp.inf
+        log_hazard = jnp.where(overflows, 0, log_hazard)
+        value = jnp.log(k) + log_hazard - exp(log_hazard) - (log_scale + offset)
+        return jnp.where(overflows, -jnp.inf, value)
+
+    @property
+    def endpoints(self) -> tuple[float, float]:
+        return 0.0, jnp.inf
 
     @property
     @statistic
     def mean(self) -> Array:
         """The mean."""
         step = reciprocal(self._k)
-        return self._scale.value * exp(log_gamma_gap(1 + step, step) - np.euler_gamma * step)
+        return self.checked_scale.value * exp(log_gamma_gap(1 + step, step) - np.euler_gamma * step)
 
     @property
     @statistic
@@ -92,7 +123,7 @@ class Weibull(Scaled, Tails):
     def mode(self) -> Array:
         """The point of highest density."""
         k = jnp.where(self._k <= 1, 2, self._k)
-        return self._scale.value * jnp.where(self._k <= 1, 0, ((k - 1) / k) ** (1 / k))
+        return self.checked_scale.value * jnp.where(self._k <= 1, 0, ((k - 1) / k) ** (1 / k))
 
     @property
     def _k(self) -> Array:
@@ -103,7 +134,7 @@ class Weibull(Scaled, Tails):
 
         The concentration multiplies its error, and an exponential follows.
         """
-        scale, usable = self._scale, (given > 0) & (given < jnp.inf)
+        scale, usable = self.checked_scale, (given > 0) & (given < jnp.inf)
         x = jnp.where(usable, given, 1)
         plain, fixed = jnp.log(x) - scale.log, constant(x)
         if scale.given_as_log:
@@ -119,43 +150,31 @@ class Weibull(Scaled, Tails):
         d = stored(jnp.where(usable, refined(plain, exact.high), 0))
         return x, d, jnp.where(usable, constant(exact.low), 0)
 
-    def _log_survival(self, x: Array) -> Array:
-        x = self._as_float(x)
-        t = self._k * self._log_time(x)[1]
-        overflows = exp(t) == jnp.inf
-        value = jnp.where(overflows, -jnp.inf, -exp(jnp.where(overflows, 0, t)))
-        return self._with_ends(x, value, 0, -jnp.inf)
 
-    def _log_cdf(self, x: Array) -> Array:
-        k, x = self._k, self._as_float(x)
-        _, d, lost = self._log_time(x)
-        t = jnp.minimum(rounded_here(k * d), 7)  # The survival exp(−e⁷) is 0 in any dtype.
-        high, low = exp_pair(constant(t))
-        rest = jnp.where(t < 7, k * lost - minus_product(t, k, d), 0)
-        hazard = refined(exp(t), high + (low + high * rest))
-        early, survival = hazard < 0.5, exp(-hazard)
-        share = exp_quotient(jnp.where(early, -hazard, 0))  # The mass so far, over the hazard.
-        odds = survival / jnp.where(early, share, 1 - survival)
-        # The series needs odds of at most 1, which they are once the hazard passes log 2.
-        middle = jnp.log(jnp.where(early, share, 1 - survival)) + jnp.where(early, t, 0)
-        value = jnp.where(hazard < 1, middle, -log1p_of_fraction(odds))
-        value = with_slopes(value, (t, jnp.where(early, odds, odds * hazard)))
-        return self._with_ends(x, value, -jnp.inf, 0)
-
-    def _with_ends(self, x: Array, value: Array, at_zero: float, at_infinity: float) -> Array:
-        value = jnp.where(x <= 0, at_zero, jnp.where(x == jnp.inf, at_infinity, value))
-        return unless_invalid(value, x, self._k, self._scale.log)
+def _log_cdf(k: Array, d: Array, lost: Array) -> Array:
+    """log(1 − exp(−hazard)), for the cumulative hazard exp(k·(d + lost))."""
+    t = smaller(rounded_here(k * d), 7)  # The survival exp(−e⁷) is 0 in any dtype.
+    high, low = exp_pair(constant(t))
+    rest = jnp.where(t < 7, k * lost - minus_product(t, k, d), 0)
+    hazard = refined(exp(t), high + (low + high * rest))
+    early, survival = hazard < 0.5, exp(-hazard)
+    share = exp_quotient(jnp.where(early, -hazard, 0))  # The mass so far, over the hazard.
+    odds = survival / jnp.where(early, share, 1 - survival)
+    # The series needs odds of at most 1, which they are once the hazard passes log 2.
+    middle = jnp.log(jnp.where(early, share, 1 - survival)) + jnp.where(early, t, 0)
+    value = jnp.where(hazard < 1, middle, -log1p_of_fraction(odds))
+    return with_slopes(unless_invalid(value, t), (t, jnp.where(early, odds, odds * hazard)))
 
 
 @register_entropy(Weibull)
 def _entropy(p: Weibull) -> Array:
-    return np.euler_gamma * (1 - reciprocal(p._k)) + (p._scale.log - jnp.log(p._k)) + 1
+    return np.euler_gamma * (1 - reciprocal(p._k)) + (p.checked_scale.log - jnp.log(p._k)) + 1
 
 
 @register_cross_entropy(Weibull, Weibull)
 def _cross_entropy(p: Weibull, q: Weibull) -> Array:
     shift, log_hazard, _ = _compare(p, q)
-    direct = q._scale.log - jnp.log(q._k) + exp(log_hazard)
+    direct = q.checked_scale.log - jnp.log(q._k) + exp(log_hazard)
     direct += (q._k - 1) * (np.euler_gamma * reciprocal(p._k) - shift)
     return direct_unless_close(direct, _entropy(p), _kl_divergence(p, q))
 
@@ -170,6 +189,6 @@ def _compare(p: Weibull, q: Weibull) -> tuple[Array, Array, Array]:
     """log(p.scale/q.scale); the log of q's mean cumulative hazard under p; the KL if that is 0."""
     ratio, step = divide(q._k, p._k), divide(q._k - p._k, p._k)
     step = refined(ratio, step)
-    gap, shift = log_gamma_gap(ratio, step), log_ratio(p._scale, q._scale)
+    gap, shift = log_gamma_gap(ratio, step), log_ratio(p.checked_scale, q.checked_scale)
     log_factorial = gap + log_ratio(magnitude(q._k), magnitude(p._k)) - np.euler_gamma * step
     return shift, q._k * shift + log_factorial, gap

@@ -1,4 +1,4 @@
-"""Counts with extra zeros."""
+"""Counts or amounts with extra zeros."""
 
 from typing import Any
 
@@ -6,27 +6,37 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._core.derivatives import constant, divide, reciprocal, with_slopes
+from jaxobj._core.derivatives import constant, divide, reciprocal, refuse_derivative, with_slopes
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.elementary import exp
 from jaxobj._special.exact import stored
+from jaxobj._special.mixing import LARGEST_EXPONENT, log_mix
 from jaxobj._special.series import exp_minus_one, log1p_of_fraction
+from jaxobj._special.tails import Tails
 from jaxobj.distributions.base import (
     Distribution,
     as_distribution,
-    independent_draws,
+    is_point_mass,
     statistic,
     unless_invalid,
 )
 from jaxobj.distributions.bernoulli import Bernoulli, Trials
-from jaxobj.distributions.mixture import LARGEST_EXPONENT
+
+_NO_DERIVATIVE = (
+    "A ZeroInflated draw has no derivative in the share of zeros. Weight a draw from its q by "
+    "1 - probs, or use jax.lax.stop_gradient on the share or on the draw."
+)
 
 
 class ZeroInflated(Trials):
-    """A count that is 0 with some probability, and otherwise a draw from `q`.
+    """0 with the probability π, and otherwise a draw from `q`.
+
+    `log_prob` is log(π + (1 − π)·P_q(0)) at 0, and log(1 − π) plus q's elsewhere. A continuous `q`
+    has no probability at 0, and neither has `Truncated(Poisson(...), lower=1)`: those are hurdle
+    models, in which π is the whole chance of a zero.
 
     Args:
-        q: A count family.
+        q: A distribution of single numbers: counts, or continuous ones.
         logits: The log-odds of an extra zero.
         probs: The share of extra zeros, in place of `logits`.
 
@@ -40,16 +50,65 @@ class ZeroInflated(Trials):
         self, q: Distribution, *, logits: ArrayLike | None = None, probs: ArrayLike | None = None
     ) -> None:
         self.q: Any = as_distribution(q, "q")
-        if q.discrete is False or q.event_shape:
+        if q.event_shape:
             raise TypeError(
-                f"ZeroInflated needs a family of single counts, but got {type(q).__name__}. For "
-                "zeros among continuous values, add a Bernoulli log-probability of y == 0 to that "
-                "of the other values."
+                f"ZeroInflated needs a distribution of single numbers, but this {type(q).__name__} "
+                f"has events of shape {q.event_shape}. Put Independent around the ZeroInflated."
             )
         super().__init__(logits=logits, probs=probs)
 
+    @property
+    def discrete(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.q.discrete is not False
+
+    @property
+    def has_tails(self) -> bool:
+        return self.q.has_tails
+
+    @property
+    def point_masses(self) -> tuple[Array | float, ...]:
+        return self.q.point_masses if self.discrete else (0.0, *self.q.point_masses)
+
+    @property
+    def endpoints(self) -> tuple[Array, Array]:
+        (first, last), extra = self.q.endpoints, self._coin
+        never, always = extra.success.log == -jnp.inf, extra.failure.log == -jnp.inf
+        first, last = (jnp.where(always, 0, x) for x in (first, last))
+        return jnp.where(never, first, first.clip(max=0)), jnp.where(never, last, last.clip(0))
+
     def log_density(self, x: Array) -> Array:
-        extra, own, zero = self._coin, stored(self.q.log_density(x)), x == 0
+        return self._score(x, self.q.log_density(x))
+
+    def exact_log_density(self, *draw: Array) -> Array:
+        x, *details = draw
+        own = self.q.exact_log_density(*details)
+        if self.discrete or self.q.point_masses:
+            own = jnp.where(x == 0, self.q.log_density(jnp.zeros_like(x)), own)
+        return self._score(x, own)
+
+    def log_tails(self, x: Array) -> Tails:
+        below, above = self.q.log_tails(x)
+        return Tails(self._mix(x >= 0, below), self._mix(x < 0, above))
+
+    def log_mass_between(self, lower: Array, upper: Array) -> Array:
+        return self._mix((lower < 0) & (upper >= 0), self.q.log_mass_between(lower, upper))
+
+    def _mix(self, holds_zero: Array, own: Array) -> Array:
+        """The log-probability of a set, given q's and whether 0 is in it."""
+        extra = self._coin
+        each = jnp.broadcast_arrays(jnp.where(holds_zero, 0, -jnp.inf).astype(own.dtype), own)
+        if extra.is_logit:
+            weights = jnp.stack([extra.success.log, extra.failure.log], -1), None
+        else:
+            weights = None, jnp.stack([extra.success.value, extra.failure.value], -1)
+        return log_mix(jnp.stack(each, -1), *weights)
+
+    def _score(self, x: Array, own: Array) -> Array:
+        extra, zero = self._coin, x == 0
+        if not self.discrete:  # A density at 0 is no probability.
+            has_mass = is_point_mass(self.q, self._as_float(x)) | jnp.isnan(own)
+            own = jnp.where(zero & ~has_mass, -jnp.inf, own)
+        own = stored(own)
         at_zero = jnp.where(zero, own, 0)
         nonzero = -exp_minus_one(at_zero, exp(at_zero))  # q's mass on the other counts
         others, usual = extra.failure.value * nonzero, extra.failure.log + own
@@ -80,11 +139,13 @@ class ZeroInflated(Trials):
         terms = (own, jnp.where(zero, share, 1)), (extra.parameter, slope)
         return with_slopes(value, *terms, where=live)
 
-    def draw(self, key: Array, shape: Shape) -> Array:
+    def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:
         first, second = jax.random.split(key)
-        gate = Bernoulli(logits=self._given("logits"), probs=self._given("probs"))
-        kept = 1 - gate.draw(first, shape)
-        return kept * independent_draws(self.q, second, shape).astype(kept.dtype)
+        gate = Bernoulli(logits=self.given("logits"), probs=self.given("probs"))
+        kept, draw = 1 - gate.draw(first, shape), self.q.exact_draw(second, shape)
+        if not self.discrete:
+            kept += 0 * refuse_derivative(self._coin.success.value, _NO_DERIVATIVE)
+        return kept * draw[0].astype(kept.dtype), *draw
 
     @property
     @statistic
@@ -102,7 +163,10 @@ class ZeroInflated(Trials):
     @property
     @statistic
     def mode(self) -> Array:
-        """The likeliest count."""
+        """The likeliest value. Beside a density that is 0, unless there are no extra zeros."""
         peak = self.q.mode
+        if not self.discrete:
+            log_share = self._coin.success.log
+            return unless_invalid(jnp.where(log_share == -jnp.inf, peak, 0 * peak), log_share)
         lead = self.log_density(0 * peak) - self.log_density(peak)
         return unless_invalid(jnp.where(lead >= 0, 0, peak), lead)

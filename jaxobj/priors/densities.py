@@ -16,7 +16,7 @@ from jaxobj._core.derivatives import divide, reciprocal, refined
 from jaxobj._core.types import PyTree
 from jaxobj._special.stirling import HALF_LOG_2PI
 from jaxobj.information import require_distribution, self_information
-from jaxobj.priors.kinks import Kink, Kinks
+from jaxobj.priors.kinks import Kink, Kinks, as_l1_term
 from jaxobj.priors.prior import Moments, Prior
 from jaxobj.priors.selection import Select
 from jaxobj.priors.terms import Selective, add_up, as_setting, copied
@@ -114,11 +114,18 @@ class GaussianPrior(_Density):
         return _total(rows, _scaled_squares, lambda x: -jnp.log(x) - HALF_LOG_2PI)
 
     def moments(self, params: PyTree) -> list[Moments | None]:
+        return [x and (x[0], x[1] * reciprocal(x[2]) ** 2) for x in self.moments_in_units(params)]
+
+    def moments_in_units(self, params: PyTree) -> list[tuple[Array | None, Array, Array] | None]:
+        """Each leaf's mean, precision·unit² and unit, which stay in range at any scale."""
         if self.scale is None:
             rows = self._leaves(params, loc=self.loc, precision=self.precision)
-            return self._place(params, ((loc, NON_NEGATIVE.or_nan(x)) for _, loc, x in rows))
-        rows = self._leaves(params, loc=self.loc, scale=self.scale)
-        return self._place(params, ((loc, _inverse(promote(x)) ** 2) for _, loc, x in rows))
+            found = ((loc, NON_NEGATIVE.or_nan(x), jnp.ones_like(x)) for _, loc, x in rows)
+        else:
+            rows = self._leaves(params, loc=self.loc, scale=self.scale)
+            scales = ((loc, POSITIVE.or_nan(promote(x))) for _, loc, x in rows)
+            found = ((loc, jnp.ones_like(x), x) for loc, x in scales)
+        return self._place(params, found)
 
     def sharpened(self, factor: Array) -> "GaussianPrior":
         new = copy.copy(self)
@@ -215,16 +222,9 @@ class DistributionPrior(_Density):
         cost = add_up(terms)
         return cost, jnp.zeros_like(cost)
 
-    def smooth_part(self, params: PyTree) -> Array:
-        return self(params) if self._kink is None else jnp.asarray(0.0)
-
     def kinks(self, params: PyTree) -> Kinks:
-        kink = self._kink and Kink(*self._kink)
+        kink = as_l1_term(getattr(self.distribution, "kink", None))
         return self._place(params, (kink for _ in self._leaves(params)))
-
-    @property
-    def _kink(self) -> tuple[Array, Array] | None:
-        return getattr(self.distribution, "kink", None)
 
 
 @jax.tree_util.register_static

@@ -1,11 +1,13 @@
 """L1 terms, which optimisers treat apart from the smooth part to end in exact zeros."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._core.arrays import cast_like
+from jaxobj._core.arrays import as_float, cast_like
+from jaxobj._core.derivatives import constant
+from jaxobj.distributions import base
 
 
 class Kink(NamedTuple):
@@ -21,6 +23,27 @@ class Kink(NamedTuple):
 
 Kinks = list[Kink | None]
 """An entry for each leaf of the parameters."""
+
+
+def as_l1_term(declared: Any) -> Kink | None:
+    """The symmetric part of a kink that a family or a prior declares. The rest of it is linear."""
+    if declared is None:
+        return None
+    if not isinstance(declared, base.Kink):
+        raise TypeError(
+            f"A kink must be a jaxobj.extend.Kink(loc, below, above), but is {declared!r}. "
+            "For rate·|x − loc| use Kink(loc, rate, rate)."
+        )
+    declared = base.Kink(*map(as_float, declared, declared._fields))
+    return Kink(declared.rate, declared.loc)
+
+
+def off_kink(x: Array, kink: Kink) -> Array:
+    """`x`, with each coordinate that is at its kink moved up by a few units of rounding."""
+    x = as_float(x, "a parameter")
+    info, fixed = jnp.finfo(x.dtype), constant(x)
+    step = jnp.maximum(2 * float(info.eps) * jnp.abs(fixed), float(info.tiny) ** 0.5)
+    return x + jnp.where(offset(x, kink) == 0, step, 0)
 
 
 def scale_kinks(kinks: Kinks, factor: Array) -> Kinks:

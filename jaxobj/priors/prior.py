@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxobj._core.arrays import promote
 from jaxobj._core.display import name_of
 from jaxobj._core.paths import leaves_with_paths, show
 from jaxobj._core.types import PyTree
 from jaxobj._core.value import as_pytree
-from jaxobj.priors.kinks import Kinks
+from jaxobj.distributions.base import Kink
+from jaxobj.priors.kinks import Kinks, as_l1_term, cost, off_kink
 from jaxobj.priors.penalties import Penalty
 from jaxobj.priors.terms import Term, add_up
 
@@ -31,8 +34,35 @@ class Prior(Term):
 
     def split(self, params: PyTree) -> tuple[Array, Array]:
         """−log p(params) as two terms: the one that depends on the parameters, and a constant."""
-        cost = -self(params)
-        return cost, jnp.zeros_like(cost)
+        total = -self(params)
+        return total, jnp.zeros_like(total)
+
+    def kink(self, params: PyTree) -> PyTree:
+        """The corners of −log p(params), which `minimize` and `train` then handle exactly.
+
+        Return one `Kink` for every leaf that the prior covers, or a tree like `params` with a
+        `Kink` or `None` for each leaf.
+        """
+        return None
+
+    def kinks(self, params: PyTree) -> Kinks:
+        declared = self.kink(params)
+        if declared is None:
+            return super().kinks(params)
+        if isinstance(declared, Kink):
+            return [as_l1_term(declared) if used else None for used in self.selected(params)]
+        return [as_l1_term(x) for x in jax.tree.structure(params).flatten_up_to(declared)]
+
+    def smooth_part(self, params: PyTree) -> Array:
+        if not any(kinks := self.kinks(params)):
+            return self(params)
+        # At a corner the density's own gradient is a matter of convention, so step off it.
+        leaves, structure = jax.tree.flatten(params)
+        moved = [
+            x if kink is None else off_kink(x, kink) for x, kink in zip(leaves, kinks, strict=True)
+        ]
+        costs = (cost(promote(x), kink) for x, kink in zip(moved, kinks, strict=True) if kink)
+        return add_up([self(structure.unflatten(moved)), *map(jnp.asarray, costs)])
 
     def moments(self, params: PyTree) -> list[Moments | None] | None:
         """If this is a Gaussian: each leaf's mean and precision, or `None` for one left out."""

@@ -1,14 +1,16 @@
 """Several Gaussian priors on the same leaves, as one normalised prior."""
 
+import functools
 from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._core.arrays import promote, with_rank
-from jaxobj._core.derivatives import divide_or_zero
+from jaxobj._core.arrays import as_float, cast_like, promote, with_rank
+from jaxobj._core.derivatives import constant, divide, divide_or_zero, reciprocal
 from jaxobj._core.types import PyTree
+from jaxobj._special.exact import rounded_here
 from jaxobj.priors.densities import GaussianPrior, gaussian_prior
 from jaxobj.priors.prior import Moments, Prior
 from jaxobj.priors.terms import add_up
@@ -50,23 +52,34 @@ class GaussianProduct(Prior):
         return -add_up(self.split(params))
 
     def split(self, params: PyTree) -> tuple[Array, Array]:
-        rows = zip(jax.tree.leaves(params), self.moments(params), strict=True)
-        leaves, loc, precision = zip(*((w, *found) for w, found in rows if found), strict=True)
-        return gaussian_prior(precision=precision, loc=loc).split(leaves)
+        rows = zip(jax.tree.leaves(params), self._combined(params), strict=True)
+        rows = [(promote(as_float(w, "a parameter")), *found) for w, found in rows if found]
+        leaves = [divide(w - cast_like(w, loc), cast_like(w, unit)) for w, loc, _, unit in rows]
+        cost, rest = gaussian_prior(precision=[row[2] for row in rows]).split(leaves)
+        log_units = (cast_like(w, jnp.log(unit)).mean() * w.size for w, *_, unit in rows if w.size)
+        return cost, add_up([rest, *log_units])
 
     def selected(self, params: PyTree) -> list[bool]:
         return [*map(any, zip(*(x.selected(params) for x in self.factors), strict=True))]
 
     def moments(self, params: PyTree) -> list[Moments | None]:
-        each = zip(*(x.moments(params) for x in self.factors), strict=True)
-        return [_combine([*filter(None, found)]) if any(found) else None for found in each]
+        return [x and (x[0], x[1] * reciprocal(x[2]) ** 2) for x in self._combined(params)]
 
     def sharpened(self, factor: Array) -> Prior:
         return GaussianProduct([x.sharpened(factor) for x in self.factors])
 
+    def _combined(self, params: PyTree) -> list[tuple[Array, Array, Array] | None]:
+        each = zip(*(x.moments_in_units(params) for x in self.factors), strict=True)
+        return [_combine([*filter(None, found)]) if any(found) else None for found in each]
 
-def _combine(factors: list[Moments]) -> Moments:
+
+def _combine(factors: list[tuple[Array | None, Array, Array]]) -> tuple[Array, Array, Array]:
+    """The mean, precision·unit² and the unit. That is the least scale, so nothing overflows."""
     factors = with_rank(promote(factors), max(x.ndim for x in jax.tree.leaves(factors)))
-    precision = sum((x for _, x in factors[1:]), factors[0][1])
-    pulls = (divide_or_zero(x, precision) * loc for loc, x in factors if loc is not None)
-    return sum(pulls, jnp.zeros_like(precision)), precision
+    unit = constant(functools.reduce(jnp.minimum, (own / jnp.sqrt(x) for _, x, own in factors)))
+    unit = jnp.where(unit == jnp.inf, 1, unit)
+    shares = [rounded_here(x * divide(unit, own)) * divide(unit, own) for _, x, own in factors]
+    precision = sum(shares[1:], shares[0])
+    locs = zip((loc for loc, *_ in factors), shares, strict=True)
+    pulls = (divide_or_zero(share, precision) * loc for loc, share in locs if loc is not None)
+    return sum(pulls, jnp.zeros_like(precision)), precision, unit

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.interpreters.partial_eval import dce_jaxpr
+from jax.extend.core import Jaxpr, Literal
 
 from jaxobj._core.arrays import as_array, as_float, promote
 from jaxobj._core.checks import Range, fits, is_concrete
@@ -42,7 +42,7 @@ class Term(Value, abc.ABC):
     def selected(self, params: PyTree) -> list[bool]:
         """Whether this covers each leaf: by default, whether its value depends on the leaf."""
         program = jax.make_jaxpr(lambda x: self(merged(x, params)))(trainable(params))
-        read = iter(dce_jaxpr(program.jaxpr, [True])[1])
+        read = iter(_inputs_read(program.jaxpr, [True]))
         return [moved and next(read) for moved in floating(params)]
 
     def smooth_part(self, params: PyTree) -> Array:
@@ -59,8 +59,10 @@ class Selective(Term):
 
     static_fields = ("selection",)
 
-    _builder: ClassVar[str]
-    """The public function that builds one."""
+    selection = as_selection(None)
+
+    _builder: ClassVar[str] = ""
+    """The public function that builds one, if there is one."""
 
     def __init__(self, select: Select) -> None:
         self.selection = as_selection(select)
@@ -70,7 +72,7 @@ class Selective(Term):
         shown = [f"{name}={self._show(x)}" for name, x in fields.items() if x is not None]
         if self.selection != as_selection(None):
             shown.append(f"select={self.selection!r}")
-        return f"{self._builder}({', '.join(shown)})"
+        return f"{self._builder or type(self).__name__}({', '.join(shown)})"
 
     def _show(self, setting: Any) -> str:
         return brief(setting)
@@ -131,6 +133,22 @@ def add_up(terms: Iterable[Array]) -> Array:
     while len(terms) > 1:
         terms = [functools.reduce(operator.add, terms[i : i + 2]) for i in range(0, len(terms), 2)]
     return terms[0]
+
+
+def _inputs_read(program: Jaxpr, wanted: list[bool]) -> list[bool]:
+    """Which inputs of a traced program its wanted outputs depend on."""
+
+    def variables(atoms: Any, flags: Iterable[bool]) -> set[Any]:
+        return {x for x in itertools.compress(atoms, flags) if not isinstance(x, Literal)}
+
+    needed = variables(program.outvars, wanted)
+    for step in reversed(program.eqns):
+        outputs = [x in needed for x in step.outvars]
+        # A jitted function may be handed the whole tree, and read a part of it.
+        called = step.params["jaxpr"].jaxpr if "donated_invars" in step.params else None
+        read = _inputs_read(called, outputs) if called else itertools.repeat(any(outputs))
+        needed |= variables(step.invars, read)
+    return [x in needed for x in program.invars]
 
 
 def _check_entry(entry: Array | None, name: str, path: tuple[str, ...], shape: Any) -> None:

@@ -7,14 +7,16 @@ import pytest
 from benchmarks.accuracy.cases import CASES
 from benchmarks.accuracy.measure import TOLERANCES, errors, truth
 from benchmarks.accuracy.more_cases import MORE_CASES
+from benchmarks.accuracy.tail_cases import TAIL_CASES
 from tests.families import families, log_density
 
 COUNT = 40
+COSTLY = [*MORE_CASES, *TAIL_CASES]
 
 
 def marked(case):
-    """The cases that are built from others are left to the slow tests."""
-    return pytest.param(case, id=case.name, marks=pytest.mark.slow if case in MORE_CASES else ())
+    """The cases that are built from others, or have long oracles, are left to the slow tests."""
+    return pytest.param(case, id=case.name, marks=pytest.mark.slow if case in COSTLY else ())
 
 
 @pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
@@ -22,7 +24,7 @@ def marked(case):
 def test_values_and_gradients_keep_their_digits(case, dtype):
     true = truth(case, COUNT, dtype)
     # Formulas are compiled even in an eager call, so one precision of the basic cases covers those.
-    for compiled in (True, False) if dtype == "float32" and case not in MORE_CASES else (True,):
+    for compiled in (True, False) if dtype == "float32" and case not in COSTLY else (True,):
         with jax.enable_x64(dtype == "float64"):
             found = errors(case, case.function, true, compiled)
         for name, error, bound in zip(found._fields, found, TOLERANCES[dtype], strict=True):

@@ -11,6 +11,8 @@ from scipy import special, stats
 import jaxobj
 from jaxobj import Beta, Censored, Independent, Mixture, Normal, Poisson, Weibull, ZeroInflated
 
+CLAIMS = jaxobj.Tweedie(mean=[1.0, 2.0], dispersion=1.0, power=1.5)
+
 
 def test_the_slope_and_curvature_at_a_weight_of_zero_are_the_true_ones():
     ratio = stats.norm.pdf(2, 3) / stats.norm.pdf(2, 0)
@@ -138,8 +140,18 @@ def test_a_rate_that_overflows_has_the_entropy_of_its_gaussian():
         (lambda: Independent(Normal(0, 1)), ValueError, "batch has shape"),
         (lambda: Mixture([Normal(0, 1)] * 2, probs=[1, 1]), TypeError, "one jaxobj distribution"),
         (lambda: Mixture(Normal(np.zeros((2, 3)), 1), probs=[1, 1]), ValueError, "last axis"),
-        (lambda: ZeroInflated(Normal(0, 1), probs=0.5), TypeError, "counts"),
-        (lambda: Censored(Poisson(rate=1), upper=3), TypeError, "log_survival"),
+        (lambda: ZeroInflated(jaxobj.Dirichlet([1, 1]), probs=0.5), TypeError, "single numbers"),
+        (lambda: Censored(CLAIMS, upper=3), TypeError, "this Tweedie has none"),
+        (
+            lambda: Censored(Mixture(CLAIMS, probs=[1, 1]), lower=1),
+            TypeError,
+            "of Tweedie has none",
+        ),
+        (lambda: CLAIMS.quantile(0.5), TypeError, "draws of sample"),
+        (lambda: Normal(0, 1).quantile(95), ValueError, "between 0 and 1"),
+        (lambda: Normal(0, 1).log_prob_between([0, 1], [[2], [3]]), ValueError, r"\(2, 2\)"),
+        (lambda: jaxobj.Truncated(Normal(0, 1), lower=1, upper=1), ValueError, "below upper"),
+        (lambda: jaxobj.TanhNormal(0, 1).mean, AttributeError, "quantile"),
         (lambda: Censored(Normal(0, 1), lower=1, upper=0), ValueError, "below upper"),
         (lambda: Censored(Normal(np.zeros(3), 1), upper=np.ones((3, 1))), ValueError, r"\(3, 3\)"),
         (lambda: jaxobj.Dirichlet(1.0), ValueError, "two or more"),

@@ -53,7 +53,7 @@ def test_draws_follow_the_distribution_and_moments_match_scipy(family):
             if family.kind is jaxobj.StudentT:  # SciPy gives a Cauchy an infinite mean.
                 want = np.where(columns[0] <= 1, np.nan, want)
             np.testing.assert_allclose(getattr(q, ours), want, rtol=1e-5, strict=False)
-    if hasattr(q, "mode"):
+    if hasattr(q, "mode") and not q.point_masses:
         assert (q.log_prob(q.mode) >= np.max(q.log_prob(draws), 0) - 1e-6).all()
 
 
@@ -80,10 +80,6 @@ def test_draws_stay_right_where_rejection_sampling_loses_its_digits(q, twin):
         (lambda a, b: jaxobj.Beta(a, b), lambda a, b: a / (a + b)),
         (lambda a, b: jaxobj.Weibull(a, b), lambda a, b: b * special.gamma(1 + 1 / a)),
         (lambda a, b: jaxobj.LogNormal(a, b), lambda a, b: np.exp(a + b * b / 2)),
-        (
-            lambda a, b: Mixture(Normal([0.0, a], 1.0), probs=[1.0, b]),
-            lambda a, b: a * b / (1 + b),
-        ),
     ],
 )
 @pytest.mark.slow
@@ -94,13 +90,16 @@ def test_the_gradient_of_draws_is_that_of_the_mean(make, mean):
     np.testing.assert_allclose(got, want, atol=0.03 * np.abs(want).max())
 
 
-def test_a_mixture_with_no_distribution_function_has_no_gradient_in_its_weights():
-    def mean(rates, logits):
-        return Mixture(Gamma(1.0, rates), logits=logits).sample(KEY, COUNT).mean()
+def test_a_mixtures_draw_has_a_gradient_in_its_components_and_refuses_one_in_its_weights():
+    def mean(locs, logits, keep=lambda x: x):
+        return keep(Mixture(Normal(locs, 1.0), logits=logits).sample(KEY, COUNT)).mean()
 
-    in_rates, in_logits = jax.jit(jax.grad(mean, (0, 1)))(np.float32([1, 2]), np.zeros(2))
-    np.testing.assert_allclose(in_rates, [-0.5, -0.125], rtol=0.05)
-    assert np.isnan(in_logits).all()
+    locs, logits = np.float32([-10, 10]), np.log([1, 3])
+    np.testing.assert_allclose(jax.grad(mean)(locs, logits), [0.25, 0.75], rtol=0.05)
+    for gradient in (jax.grad(mean, 1), jax.jit(jax.grad(mean, (0, 1)))):
+        with pytest.raises(TypeError, match="Sum over the components"):
+            gradient(locs, logits)
+    assert not jax.grad(mean, 1)(locs, logits, jax.lax.stop_gradient).any()
 
 
 def test_shared_components_are_drawn_anew_for_each_row():

@@ -58,6 +58,9 @@ def test_values_match_scipy_eagerly_and_under_jit_and_vmap(family):
     true = {"log_prob": list(map(log_density, ps, x))}
     if "entropy" in family.closed_forms:
         true["entropy"] = [p.entropy() for p in ps]
+    if family.closed_forms == ("kl",):  # A warp leaves the KL as it was.
+        ps = [p.inner for p in ps]
+        true["entropy"] = [p.entropy() for p in ps]
     if "kl" in family.closed_forms:
         pairs = zip(ps, (ps[1], ps[0], ps[1]), strict=True)
         true["cross_entropy"] = [
@@ -82,7 +85,7 @@ def test_cross_entropy_is_entropy_plus_kl(family):
 @families(lambda family: family.closed_forms != ALL)
 def test_a_quantity_with_no_closed_form_names_the_way_out(family):
     for name in set(ALL) - set(family.closed_forms):
-        with pytest.raises(TypeError, match=r"no closed form.*Empirical\(p.sample"):
+        with pytest.raises(TypeError, match=r"no closed form.*p.sample_and_log_prob"):
             measures(family._replace(closed_forms=(name,)), *arguments(family))
 
 

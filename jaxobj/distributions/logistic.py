@@ -1,0 +1,78 @@
+"""The logistic distribution."""
+
+import math
+from collections.abc import Callable
+from typing import Self
+
+import jax.numpy as jnp
+from jax import Array
+
+from jaxobj._core.derivatives import divide, with_slopes
+from jaxobj._special.elementary import softplus
+from jaxobj._special.tails import Level, Tails
+from jaxobj.distributions.base import on_support, statistic, unless_invalid
+from jaxobj.distributions.location_scale import LocationScale
+from jaxobj.distributions.registry import register_entropy
+
+
+class Logistic(LocationScale):
+    """The distribution function sigmoid(z), for z = (x − loc)/scale. Its NLL is the log-cosh loss.
+
+    The density is 1 / (4·scale·cosh²(z/2)).
+
+    Args:
+        loc: The mean.
+        scale: The width. The standard deviation is scale·π/√3.
+        log_scale: Its logarithm, in place of `scale`.
+
+    Examples:
+        >>> print(f"{Logistic(0.0, 1.0).log_prob(2.0):.4f}")
+        -2.2539
+    """
+
+    def noise_log_density(self, z: Array) -> Array:
+        fall = jnp.where(z < 0, z, -z)
+        return with_slopes(fall - 2 * softplus(fall), (z, -jnp.tanh(z / 2)))
+
+    def noise_tails(self, z: Array, lost: Array) -> Tails:
+        return Tails(-softplus(-z), -softplus(z))
+
+    def noise_quantile(self, level: Level) -> Array:
+        below, above = level.tails()
+        # Near the median the two logarithms cancel.
+        depth = jnp.log1p((1 - 2 * level.mass) / level.mass)
+        z = jnp.where(level.mass < 0.25, below - above, jnp.where(level.lower, -depth, depth))
+        return with_slopes(z, (below - above, jnp.ones_like(z)))
+
+    def log_mass_between(self, lower: Array, upper: Array) -> Array:
+        # sigmoid(u) − sigmoid(l) = sigmoid(u)·sigmoid(−l)·(1 − exp(l − u)), and nothing cancels.
+        ends = self.log_tails(upper).below + self.log_tails(lower).above
+        lower, upper = (
+            x if lower.dtype == upper.dtype else x.astype(ends.dtype) for x in (lower, upper)
+        )
+        bounded = (lower < upper) & jnp.isfinite(lower) & jnp.isfinite(upper)
+        width = jnp.where(bounded, upper - lower, 1).astype(ends.dtype)
+        gap = jnp.where(bounded, divide(width, self.checked_scale.value), jnp.inf)
+        value = ends + Tails.from_one(bounded | True, -gap).above
+        missing = jnp.isnan(lower) | jnp.isnan(upper)
+        return on_support(
+            jnp.where(missing, 0, value), (lower < upper) & (value != -jnp.inf), missing
+        )
+
+    def fisher_form(self) -> Callable[[Self], Array]:
+        def half_square(change: Self) -> Array:
+            shift, stretch = self.aligned().standardized_change(change.aligned())
+            return shift**2 / 6 + stretch**2 * ((math.pi**2 + 3) / 18)
+
+        return half_square
+
+    @property
+    @statistic
+    def variance(self) -> Array:
+        """The variance."""
+        return unless_invalid(self.checked_scale.value**2 * (math.pi**2 / 3), self.loc)
+
+
+@register_entropy(Logistic)
+def _entropy(p: Logistic) -> Array:
+    return p.checked_scale.log + 2 + jnp.zeros_like(p.loc)
