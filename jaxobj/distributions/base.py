@@ -14,6 +14,7 @@ from jax import Array
 from jaxobj._core.arrays import as_array, as_exact, is_float, promote, with_rank, working_dtype
 from jaxobj._core.checks import UNIT_INTERVAL, as_key, common_shape, require_one_index, whole_number
 from jaxobj._core.derivatives import constant
+from jaxobj._core.listening import reported
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._core.value import Value
 from jaxobj._kernels.platform import map_batch, map_entries
@@ -100,7 +101,7 @@ class Distribution(Value, abc.ABC):
 
         It is −inf outside the support and NaN for a NaN observation, both with zero gradient.
         """
-        return self._at(x, "log_density")
+        return reported(self, x, lambda x: self._at(x, "log_density"))
 
     def log_cdf(self, x: ArrayLike) -> Array:
         """log P(X ≤ x), for a distribution of single numbers.
