@@ -8,6 +8,7 @@ nav:
   - recipes.md
   - recipes-language-models.md
   - recipes-distributions.md
+  - recipes-fitting.md
   - translation.md
   - fitting.md
   - posterior.md
