@@ -10,7 +10,7 @@ import flax.linen as nn
 import jax
 import numpy as np
 import optax
-from sklearn import datasets, model_selection
+from sklearn import datasets, metrics, model_selection
 
 import jaxobj
 from benchmarks.timing import heading, row
@@ -18,7 +18,7 @@ from jaxobj import fit, posterior
 
 NETWORK = nn.Sequential([nn.Dense(256), nn.tanh, nn.Dense(128), nn.tanh, nn.Dense(10)])
 LOGLIK = jaxobj.log_likelihood(lambda p, x: jaxobj.Categorical(logits=NETWORK.apply(p, x)))
-KEY, STEPS, FOLDS, ROUNDS = jax.random.key(0), 1500, 5, 2
+KEY, STEPS, FOLDS, ROUNDS, DRAWS = jax.random.key(0), 1500, 5, 2, 32
 GRID, FIRST_DECAY = np.logspace(-5, -2, 7), 1e-3
 
 
@@ -50,43 +50,48 @@ def by_cross_validation(x: np.ndarray, y: np.ndarray) -> float:
 
 
 def scores(probs: Any, y: np.ndarray) -> list[str]:
-    """The NLL, the accuracy, and the expected calibration error over ten bins of confidence."""
-    probs = np.asarray(probs)
+    """The NLL, accuracy and calibration error on the first rows, and the AUROC for the others.
+
+    The expected calibration error is over ten bins of confidence. The AUROC is that of the
+    predictive entropy, as a test for the rows that have no label.
+    """
+    entropy, probs = jaxobj.entropy(jaxobj.Categorical(probs=probs)), np.asarray(probs)[: len(y)]
     confidence, right = probs.max(-1), probs.argmax(-1) == y
     gaps = np.bincount(np.minimum(10 * confidence, 9).astype(int), confidence - right)
     nll = jaxobj.nll(jaxobj.Categorical(probs=probs), y)
-    return [f"{nll:.4f}", f"{right.mean():.1%}", f"{np.abs(gaps).sum() / len(y):.3f}"]
+    auroc = metrics.roc_auc_score(np.arange(len(entropy)) >= len(y), entropy)
+    return [
+        f"{nll:.3f}",
+        f"{right.mean():.1%}",
+        f"{np.abs(gaps).sum() / len(y):.3f}",
+        f"{auroc:.3f}",
+    ]
 
 
 def main(splits: int = 3) -> None:
-    columns = [f"{kind} {x}" for kind in ("MAP:", "linearised:") for x in ("NLL", "right", "ECE")]
-    heading("Choosing a weight decay", "split", "chosen by", "decay", "seconds", *columns)
+    columns = "split", "decay by", "decay", "predictions", "seconds", "NLL", "right", "ECE", "AUROC"
+    heading("Choosing a weight decay", *columns)
     images, labels = datasets.load_digits(return_X_y=True)
     for split in range(splits):
         x, x_test, y, y_test = model_selection.train_test_split(
             images / 16, labels, train_size=600, random_state=split
         )
+        new = np.concatenate([x_test, np.random.default_rng(split).permuted(x_test, axis=1)])
         for name, choose in (
-            ("`tune_prior`", by_evidence),
             ("cross-validation", by_cross_validation),
+            ("`tune_prior`", by_evidence),
         ):
             began = time.perf_counter()
             decay = choose(x, y)
             seconds, params = time.perf_counter() - began, trained(decay, x, y)
-            around = posterior.linearized(objective(decay, len(y)), params, x, y, key=KEY)
-            logits = around.draws(lambda p, x=x_test: NETWORK.apply(p, x))
-            plain, averaged = (
-                jax.nn.softmax(NETWORK.apply(params, x_test)),
-                jax.nn.softmax(logits).mean(0),
-            )
-            row(
-                split,
-                name,
-                f"{decay:.1e}",
-                f"{seconds:.0f}",
-                *scores(plain, y_test),
-                *scores(averaged, y_test),
-            )
+            probs = jax.nn.softmax(NETWORK.apply(params, new))
+            row(split, name, f"{decay:.1e}", "MAP", f"{seconds:.0f}", *scores(probs, y_test))
+
+        began, tuned = time.perf_counter(), objective(decay, len(y))
+        around = posterior.linearized(tuned, params, x, y, key=KEY, num_samples=DRAWS)
+        probs = jax.nn.softmax(around.draws(lambda p, x=new: NETWORK.apply(p, x))).mean(0)
+        found = scores(probs, y_test)
+        row(split, name, f"{decay:.1e}", "linearised", f"{time.perf_counter() - began:.0f}", *found)
 
 
 if __name__ == "__main__":

@@ -32,13 +32,15 @@ def couples_rows(score: Callable[[Array], PyTree], count: int, *, random: bool =
     Raises:
         ValueError: If `score` takes no other number of rows than `count`.
     """
-    score, size = jax.jit(score), max(count // 2 + 1, 2) + (count == 2)
+    score, size = jax.jit(score), 3 * count // 4 if count > 6 else count + 1
     tolerance = min(3 * _coarsest_eps(score, size, count) ** 0.5, _MOST_ROUNDING)
     # Each pair of neighbours is separated, but not so regularly that a lag of two is kept.
     flips = np.random.default_rng(0).integers(2, size=count).repeat(2)[:count]
     side = (np.arange(count) + flips) % 2
     halves = [np.flatnonzero(side == i)[::-1] for i in np.unique(side)]
-    chosen = np.stack([np.resize(half, count if random else size) for half in halves])
+    # Copies of one row fill each half up, and so move its mean even if the data are symmetric.
+    spare = count if random else size
+    chosen = np.stack([np.pad(half, (0, spare - len(half)), "edge") for half in halves])
     compared = np.ones(chosen.shape, bool)
     if random:
         compared = side == np.unique(side)[:, None]

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxobj._core.arrays import is_float, promote
+from jaxobj._core.programs import evaluate
 from jaxobj._core.reduction import contributes, weighted_sum
 from jaxobj._core.rows import couples_rows, nearby, spread_rows
 from jaxobj._kernels import platform
@@ -112,7 +113,6 @@ def _closed(function: _OfTile, example: Any, silent: bool = False) -> tuple[_OfT
         jaxpr = jaxpr.replace(eqns=[step for step in jaxpr.eqns if step.outvars])
 
     def closed(tokens: Arrays, shared: Arrays, filled: Array) -> Any:
-        evaluate = jax.core.eval_jaxpr  # pyright: ignore[reportAttributeAccessIssue]
         found = evaluate(jaxpr, shared[count:], *tokens, *shared[:count], filled)
         return jax.tree.unflatten(jax.tree.structure(shapes), found)
 

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from jaxobj._core.checks import as_key, is_concrete, whole_number
 from jaxobj._core.compilation import compiled
-from jaxobj._core.data import Dataset, as_data, explaining_frames, from_frames
+from jaxobj._core.data import Dataset, as_data, explaining_frames
 from jaxobj._core.display import brief
 from jaxobj._core.progress import Progress
 from jaxobj._core.trees import merged
@@ -101,7 +101,7 @@ def train(
     """
     require_optimizer(optimizer)
     objective = as_objective(objective, "objective", has_aux)
-    params = from_frames(params_of(params), "params")
+    params = params_of(params)
     steps = whole_number(steps, "steps", 0)
     key = None if key is None else as_key(key, "key")
     order = jax.random.key(0) if shuffle_key is None else as_key(shuffle_key, "shuffle_key")

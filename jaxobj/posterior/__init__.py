@@ -5,8 +5,8 @@ from jaxobj.posterior.laplace.evidence import EvidenceMaximum, maximize_evidence
 from jaxobj.posterior.laplace.result import LaplaceApproximation
 from jaxobj.posterior.laplace.summary import Summary
 from jaxobj.posterior.networks.diagonal import fisher_diagonal
-from jaxobj.posterior.networks.linearization import LinearizedPosterior, linearized
-from jaxobj.posterior.networks.tuning import tune_prior
+from jaxobj.posterior.networks.draws import LinearizedPosterior, linearized
+from jaxobj.posterior.networks.tuning import tune_prior, tune_prior_and_noise
 
 __all__ = [
     "EvidenceMaximum",
@@ -18,4 +18,5 @@ __all__ = [
     "linearized",
     "maximize_evidence",
     "tune_prior",
+    "tune_prior_and_noise",
 ]

@@ -20,13 +20,13 @@ COUPLED = {
 
 
 def coupled(change, rows, most=None):
-    x = jnp.asarray(np.random.default_rng(rows).normal(size=rows))
+    x = jnp.linspace(1.0, 3.0, rows)
     return jax.jit(lambda: model_couples_rows(lambda w, x: w * change(x), 0.0, (x,), None, most))()
 
 
 @pytest.mark.parametrize("name", COUPLED)
 def test_coupling_is_seen_at_a_zero_start(name):
-    assert coupled(COUPLED[name], 2) and coupled(COUPLED[name], 1001, most=16)
+    assert coupled(COUPLED[name], 3) and coupled(COUPLED[name], 1001, most=16)
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 10])

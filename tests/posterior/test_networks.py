@@ -82,34 +82,151 @@ def test_weights_padding_and_a_flat_intercept_give_the_exact_posterior_and_scale
 
 
 @pytest.mark.slow
-def test_a_network_gets_the_posterior_of_its_tangent_model():
+def test_a_networks_draws_minimise_perturbed_copies_of_its_tangent_model():
+    """A draw's gradient is then its perturbation, whose covariance is the curvature at the mode."""
+
     def network(w, x):
         return jnp.tanh(x @ w[:12].reshape(4, 3)) @ w[12:].reshape(3, 3)
 
-    w, labels = RNG.normal(size=21), np.digitize(Y, [2, 4])
-    z, slopes = np.float64(network(w, X)), np.float64(jax.jacfwd(network)(jnp.asarray(w), X))
+    w, x, labels = np.random.default_rng(1).normal(size=21), 3 * X[:40], np.digitize(Y[:40], [2, 4])
+    z, jacobian = np.float64(network(w, x)), np.float64(jax.jacfwd(network)(jnp.asarray(w), x))
 
     def surprise(m):
-        log_q = special.log_softmax(z + slopes @ (m - w), -1)
-        residuals = np.exp(log_q) - np.eye(3)[labels]
-        return m @ m / 2 - log_q[np.arange(301), labels].sum(), m + np.einsum(
-            "nk,nkp", residuals, slopes
-        )
+        log_q = special.log_softmax(z + jacobian @ (m - w), -1)
+        gradient = np.einsum("nk,nkp", np.exp(log_q) - np.eye(3)[labels], jacobian)
+        return m @ m / 18 - log_q[np.arange(40), labels].sum(), m / 9 + gradient
 
     mode = optimize.minimize(surprise, w, jac=True, tol=1e-10).x
-    p = special.softmax(z + slopes @ (mode - w), -1)
-    centred = slopes - np.einsum("nk,nkp->np", p, slopes)[:, None]
-    covariance = np.linalg.inv(np.einsum("nk,nkp,nkq", p, centred, centred) + np.eye(21))
+    p = special.softmax(z + jacobian @ (mode - w), -1)
+    centred = jacobian - np.einsum("nk,nkp->np", p, jacobian)[:, None]
+    curvature = np.einsum("nk,nkp,nkq", p, centred, centred) + np.eye(21) / 9
 
     loglik = log_likelihood(lambda w, x: jaxobj.Categorical(logits=network(w, x)))
-    objective = map_objective(loglik, gaussian_prior(scale=1.0))
-    found = posterior.linearized(objective, w, X, labels, key=KEY, num_samples=1000)
-    value, std = found.propagate(lambda w: network(w, X[:5]))
-    np.testing.assert_allclose(value, (z + slopes @ (mode - w))[:5], atol=0.01)
-    np.testing.assert_allclose(
-        std**2, np.einsum("nkp,pq,nkq->nk", slopes[:5], covariance, slopes[:5]), 0.15
+    objective = map_objective(loglik, gaussian_prior(scale=3.0))
+    found = posterior.linearized(objective, w, x, labels, key=KEY, num_samples=1000, batch_size=25)
+    value, _ = found.propagate(lambda w: network(w, x))
+    np.testing.assert_allclose(value, z + jacobian @ (mode - w), atol=0.01)
+    gradients = np.stack([surprise(m)[1] for m in np.float64(found.samples)])
+    white = np.linalg.solve(np.linalg.cholesky(curvature), gradients.T)
+    np.testing.assert_allclose(white @ white.T / 1000, np.eye(21), atol=0.17)
+    want = z + np.einsum("nkp,sp->snk", jacobian, np.float64(found.samples) - w)
+    np.testing.assert_allclose(found.draws(lambda w: network(w, x)), want, atol=1e-3)
+
+
+def exact_evidence(x, y, weights, start):
+    """The best scale of the prior and of the noise, for a linear model with a flat intercept."""
+    design = np.c_[np.ones(len(y)), x]
+
+    def surprise(logs):
+        scale, noise = np.exp(logs)
+        precision = np.r_[0, np.ones(x.shape[1])] / scale**2
+        curvature = design.T * weights @ design / noise**2 + np.diag(precision)
+        mean = np.linalg.solve(curvature, design.T @ (weights * y) / noise**2)
+        misfit = weights @ (y - design @ mean) ** 2 / noise**2 + precision @ mean**2
+        return misfit + np.linalg.slogdet(curvature)[1] + 2 * logs @ [x.shape[1], weights.sum()]
+
+    return np.exp(optimize.minimize(surprise, np.log(start), method="Nelder-Mead").x)
+
+
+@pytest.mark.parametrize(("columns", "noise", "unit"), [(4, 0.1, 1), (4, 3e-3, 1e3), (120, 0.3, 1)])
+@pytest.mark.slow
+def test_the_tuned_noise_and_prior_maximise_the_exact_evidence(columns, noise, unit):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(301, columns))
+    y = unit * (x @ rng.normal(size=columns) / 5 + 3 + noise * rng.normal(size=301))
+    start = {"w": np.zeros(columns), "b": 0.0}
+    prior, found = posterior.tune_prior_and_noise(
+        RIDGE, start, x, y, key=KEY, sample_weight=WEIGHTS
     )
-    assert found.draws(lambda w: network(w, X[:5])).shape == (1000, 5, 3)
+    want = exact_evidence(x, y, WEIGHTS, [unit / 5, unit * noise])
+    np.testing.assert_allclose([prior.scale, found], want, rtol=0.01)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        lambda p, x: jaxobj.Normal(x @ p["w"], log_scale=p["b"]),
+        lambda p, x: jaxobj.LogNormal(x @ p["w"] + p["b"], 1.0),
+    ],
+)
+@pytest.mark.slow
+def test_only_the_fixed_noise_of_a_normal_is_tuned(model):
+    objective = map_objective(log_likelihood(model), RIDGE.prior)
+    with pytest.raises(TypeError, match=r"returns Normal\(f, scale\)"):
+        posterior.tune_prior_and_noise(objective, START, X, abs(Y), key=KEY)
+
+
+@pytest.mark.slow
+def test_the_tuned_scale_does_not_depend_on_its_start_or_on_jit():
+    def tuned(scale):
+        objective = map_objective(LINE, gaussian_prior(scale=scale))
+        start = {"w": np.zeros(1), "b": 0.0}
+        return posterior.tune_prior(objective, start, X[:50, :1], Y[:50], key=KEY).scale
+
+    found = [tuned(1e-4), tuned(1e3), tuned(1e6), *jax.vmap(tuned)(jnp.array([1.0, 1e3]))]
+    np.testing.assert_allclose(found, tuned(1.0), rtol=5e-3)
+
+
+@pytest.mark.parametrize(
+    ("constrained", "free", "y"),
+    [
+        (
+            lambda z: jaxobj.Bernoulli(probs=jax.nn.sigmoid(z)),
+            lambda z: jaxobj.Bernoulli(logits=z),
+            Y > 3,
+        ),
+        (
+            lambda z: jaxobj.Categorical(probs=jax.nn.softmax(jnp.stack([z, -z], -1))),
+            lambda z: jaxobj.Categorical(logits=jnp.stack([z, -z], -1)),
+            np.int32(Y > 3),
+        ),
+        (
+            lambda z: jaxobj.Independent(jaxobj.Poisson(rate=jnp.exp(z)[:, None])),
+            lambda z: jaxobj.Poisson(log_rate=z),
+            np.floor(np.exp(Y / 2 - 1)),
+        ),
+        (
+            lambda z: jaxobj.MultivariateNormal([0.0], covariance=jnp.exp(2 * z)[:, None, None]),
+            lambda z: jaxobj.Normal(0.0, log_scale=z),
+            np.exp(X[:, 0]) * X[:, 1],
+        ),
+        (
+            lambda z: jaxobj.Gamma(1.0, jnp.exp(-z)),
+            lambda z: jaxobj.Weibull(1.0, jnp.exp(z)),
+            np.exp(X[:, 0]) * X[:, 1] ** 2,
+        ),
+    ],
+    ids=["probs", "classes", "rate", "covariance", "gamma"],
+)
+@pytest.mark.slow
+def test_a_model_is_linearised_in_its_familys_unconstrained_parameters(constrained, free, y):
+    def tuned(make):
+        loglik = log_likelihood(lambda w, x: make(x @ w))
+        labels = y[:, None] if make(X[:, 0]).event_shape else y
+        objective = map_objective(loglik, gaussian_prior(scale=1.0))
+        return posterior.tune_prior(objective, np.full(4, 0.2), X, labels, key=KEY).scale
+
+    np.testing.assert_allclose(tuned(constrained), tuned(free), rtol=5e-3)
+
+
+ONES, STEPS = jnp.ones(10), np.arange(1.0, 4.0)
+
+
+@pytest.mark.parametrize(
+    ("model", "w", "x", "message"),
+    [
+        (lambda w, x: jaxobj.Normal(w * x, ONES), 1.0, ONES, "as data"),
+        (lambda w, x: jaxobj.Normal(w * jnp.cumsum(x), 1.0), 1.0, STEPS, "other rows"),
+        (lambda w, x: jaxobj.Normal(w * (x - x.mean()), 1.0), 0.0, STEPS, "other rows"),
+    ],
+    ids=["closed over", "causal", "centred at 0"],
+)
+@pytest.mark.parametrize("name", ["fisher_diagonal", "linearized", "tune_prior"])
+@pytest.mark.slow
+def test_rows_that_are_not_independent_are_refused(name, model, w, x, message):
+    objective = map_objective(log_likelihood(model), gaussian_prior(scale=1.0))
+    with pytest.raises(ValueError, match=message):
+        getattr(posterior, name)(objective, w, x, 0 * x, key=KEY)
 
 
 def test_the_fisher_diagonal_of_a_logit_is_exact_and_leaves_out_the_prior():
@@ -150,7 +267,7 @@ def test_the_fisher_diagonal_is_the_expectation_under_the_model(make, y, want):
 def test_an_unfinished_solve_raises_or_gives_nan_under_jit():
     def solve():
         return posterior.linearized(
-            RIDGE, START, X * [1, 10, 100, 1000], Y, key=KEY, max_iterations=1
+            RIDGE, START, X * [1, 10, 100, 1000], Y, key=KEY, num_samples=1, max_iterations=1
         )
 
     with pytest.raises(ValueError, match="Raise max_iterations"):

@@ -1,149 +1,233 @@
-"""A likelihood's gradient and Fisher matrix as sums over batches of rows, in bounded memory."""
+"""The likelihood of a linearised model, as sums over batches of rows. All of this is traced.
+
+A `step` is a flat vector: the parameters, less those at which the model was linearised. Functions
+take many steps at once, on a first axis, so that the model's forward pass serves them all.
+"""
 
 import functools
+import itertools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxobj._core.arrays import is_float, promote
 from jaxobj._core.checks import NON_NEGATIVE
-from jaxobj._core.reduction import as_weights
-from jaxobj._core.trees import trainable
-from jaxobj._core.types import PyTree
+from jaxobj._core.programs import flow
+from jaxobj._core.reduction import as_weights, total_weight, weighted_sum
+from jaxobj._core.rows import model_couples_rows, rows_of
+from jaxobj._core.trees import merged, trainable
+from jaxobj._core.types import PyTree, Shape
 from jaxobj._kernels.tiles import even_part
-from jaxobj._solver.curvature import curvature_product
-from jaxobj._solver.fisher import has_fisher
-from jaxobj._solver.flat import FlatObjective
-from jaxobj._solver.krylov import Product
-from jaxobj._solver.problem import Point
-from jaxobj.objectives.likelihood import mle_objective
-from jaxobj.objectives.objective import prepared
-from jaxobj.objectives.observations import log_likelihood
-from jaxobj.posterior.networks.noise import Noise, fisher_noise
+from jaxobj._solver.fisher import has_fisher, local_divergence
+from jaxobj._solver.flat import Layout
+from jaxobj.distributions.linear_categorical import densely, heads
+from jaxobj.objectives.objective import Objective
+from jaxobj.objectives.observations import LogLikelihood, log_likelihood
+from jaxobj.posterior.networks.fisher_noise import Noise, fisher_noise
+from jaxobj.posterior.networks.links import moved
 
-Result = TypeVar("Result")
-
-_COUPLING = 1e-3  # A row's log-probability may round differently in another batch, but not so much.
+BATCH = 512  # rows: enough for matrix products to run at full speed
+_CHECKED_ROWS = 64
 
 
-class Batches:
-    """The negative log-likelihood of a model, with `size` rows or fewer in memory at a time."""
+class Batches(NamedTuple):
+    """A model and its data, of which `size` rows are in memory at a time."""
 
-    def __init__(
-        self,
-        model: Callable[..., Any],
+    loglik: LogLikelihood
+    params: PyTree
+    data: tuple[Any, ...]
+    weights: Array | None
+    layout: Layout
+    shape: Shape  # of the observations
+    size: int
+    moving: tuple[bool, ...]  # for each leaf of the distribution, whether the parameters reach it
+
+    @classmethod
+    def of(
+        cls,
+        objective: Objective,
         params: PyTree,
         data: tuple[Any, ...],
         weights: Array | None,
         size: int,
-    ) -> None:
-        self._loglik, self._data = log_likelihood(model), data
-        shape = jax.eval_shape(lambda: self._loglik(params, *data)).shape
+    ) -> "Batches":
+        """Checks the model, and finds its shapes."""
+        likelihood = getattr(objective, "likelihood", None)
+        if likelihood is None or likelihood.model is None:
+            raise TypeError(
+                "The Fisher matrix needs the model's distribution. Build the objective with "
+                "map_objective or mle_objective, from log_likelihood(model)."
+            )
+        loglik, layout = log_likelihood(likelihood.model), Layout(params)
+
+        def outputs(x: Array) -> tuple[list[Array], Array]:
+            q = _distribution(loglik, merged(layout.unravel(x), params), data)
+            if not has_fisher(q):
+                raise TypeError(
+                    "The Fisher matrix needs a family with a closed-form KL. Register one with "
+                    "jaxobj.extend.register_kl, or use laplace_approximation, which takes the "
+                    "Hessian."
+                )
+            return jax.tree.leaves(q), q.log_prob(data[-1])
+
+        flat = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
+        program, (leaves, log_probs) = jax.make_jaxpr(outputs, return_shape=True)(flat)
+        shape, reached = log_probs.shape, flow(program.jaxpr, [True])[0]
         if not shape or not shape[0]:
             raise ValueError(f"The observations have shape {shape}. Put rows on a first axis.")
-        self._rows, self._size = shape[0], even_part(shape[0], size)
-        first = self._take(jnp.arange(self._size))
-        try:
-            found = jax.eval_shape(lambda: self._loglik(params, *first)).shape
-        except (TypeError, ValueError) as error:
-            found = error
-        if found != (self._size, *shape[1:]):
-            raise ValueError(
-                f"The model does not take {self._size} of its {self._rows} rows at a time "
-                f"({found}). Pass every array that has an entry for each row as data, and close "
-                "over any other."
-            )
-        objective = mle_objective(self._loglik)
-        self.flat_objective = FlatObjective.of(
-            objective, params, prepared(objective, params, first, None), None
-        )
-        self.start = self.flat_objective.layout.ravel(trainable(params))
-        if not has_fisher(self.flat_objective.distribution(self.start)):
-            raise TypeError(
-                "The Fisher matrix needs a family with a closed-form KL. Register one with "
-                "jaxobj.extend.register_kl, or use laplace_approximation, which takes the Hessian."
-            )
-        self._shape, self._weights = shape, as_weights(weights, shape)
-        self._stand_ins = None  # A row that has weight stands in for each that has none.
-        if self._weights is not None:
-            used = (self._weights != 0).reshape(self._rows, -1).any(-1)
-            self._stand_ins = jnp.where(used, jnp.arange(self._rows), used.argmax())
+        moving = tuple(is_float(x) and flag for x, flag in zip(leaves, reached, strict=False))
+        weights, size = as_weights(weights, shape), even_part(shape[0], size)
+        return cls(loglik, params, data, weights, layout, shape, size, moving)
 
-    def point(self, x: Array) -> Point:
-        """The value and the gradient."""
-        return Point(x, *self._sum(lambda piece, _: jax.value_and_grad(piece.smooth)(x)))
+    @property
+    def anchor(self) -> Array:
+        """The flat parameters at which the model is linearised."""
+        return self.layout.ravel(trainable(self.params))
 
-    def product(self, x: Array) -> Product:
-        """The function that multiplies a vector by the Fisher matrix at `x`."""
-        if self._size == self._rows:  # The model's own pass then serves every product.
-            return curvature_product(self._piece(0), x, fisher=True)
-        return lambda v: self._sum(lambda piece, _: curvature_product(piece, x, fisher=True)(v))
+    def count(self) -> Array:
+        """The total weight of the observations."""
+        return total_weight(jnp.zeros(self.shape, self.layout.dtype), self.weights)
 
-    def noise(self, x: Array, key: Array) -> Array:
-        """A Gaussian vector whose covariance is the Fisher matrix."""
+    def couples_rows(self) -> Array:
+        """Whether a row's distribution depends on the other rows of its batch."""
 
-        def of_piece(piece: FlatObjective, index: Array) -> Array:
-            draw = functools.partial(jax.random.normal, jax.random.fold_in(key, index))
-            return self._noise(x, piece.data, piece.weights, draw)
+        def outputs(params: PyTree, *data: Any) -> list[Array]:
+            q = _distribution(self.loglik, params, data)
+            log_probs = q.log_prob(data[-1])
+            leaves = filter(is_float, jax.tree.leaves(q.aligned(rank=log_probs.ndim)))
+            # A parameter that all rows share is compared too, since it may be their mean.
+            rows = (jnp.broadcast_to(x, (len(log_probs), *x.shape[1:])) for x in leaves)
+            return [log_probs, *rows]
 
-        return self._sum(of_piece)
+        return model_couples_rows(outputs, self.params, self.data, self.weights, _CHECKED_ROWS)
 
-    def diagonal(self, x: Array, key: Array) -> Array:
+    def evaluate(self, steps: Array) -> tuple[Array, Array]:
+        """The negative log-likelihood at each step, and its gradient."""
+
+        def at(batch: _Batch, step: Array) -> tuple[Array, Array]:
+            value, gradient = jax.value_and_grad(batch.nll)(batch.push(step))
+            return value.astype(step.dtype), batch.pull(gradient)
+
+        return self._total(lambda batch, _: jax.vmap(functools.partial(at, batch))(steps))
+
+    def fisher(self, steps: Array, vectors: Array) -> Array:
+        """Each vector times the Fisher matrix at its own step, or at the only one."""
+        at, axis = (steps[0], None) if len(steps) == 1 else (steps, 0)
+        return self._total(lambda batch, _: jax.vmap(batch.fisher, (axis, 0))(at, vectors))
+
+    def noise(self, step: Array, key: Array, stream: Array, count: int) -> tuple[Array, Array]:
+        """`count` standard normal vectors, and as many whose covariance is the Fisher matrix."""
+        own, key = jax.random.split(jax.random.fold_in(key, stream))
+
+        def of_batch(batch: _Batch, index: Array) -> Array:
+            def draw(key: Array) -> Array:
+                return batch.noise(step, functools.partial(jax.random.normal, key))
+
+            return jax.vmap(draw)(jax.random.split(jax.random.fold_in(key, index), count))
+
+        standard = jax.random.normal(own, (count, *step.shape), step.dtype)
+        return standard, self._total(of_batch)
+
+    def sum(self, function: Callable[[Any, Array], Array], step: Array) -> Array:
+        """The weighted sum of `function(distribution, observations)` at a step."""
+
+        def of_batch(batch: _Batch, _: Array) -> Array:
+            values = function(batch.distribution(batch.push(step)), batch.data[-1])
+            return weighted_sum(values, batch.weights)
+
+        return self._total(of_batch)
+
+    def diagonal(self, key: Array) -> Array:
         """The Fisher matrix's diagonal, from one draw for each row.
 
         Random signs make it exact where a row has one observation, with one parameter that moves.
         """
 
-        def of_piece(piece: FlatObjective, index: Array) -> Array:
+        def of_batch(batch: _Batch, index: Array) -> Array:
             def of_row(row: Array, key: Array) -> Array:
-                data, weights = _rows_of((piece.data, piece.weights), self._size, row[None])
-                return self._noise(x, data, weights, functools.partial(jax.random.rademacher, key))
+                one = _Batch(self, *rows_of((batch.data, batch.weights), self.size, row[None]))
+                signs = functools.partial(jax.random.rademacher, key)
+                return one.noise(jnp.zeros_like(self.anchor), signs)
 
-            keys = jax.random.split(jax.random.fold_in(key, index), self._size)
-            return jnp.square(jax.vmap(of_row)(jnp.arange(self._size), keys)).sum(0)
+            keys = jax.random.split(jax.random.fold_in(key, index), self.size)
+            return jnp.square(jax.vmap(of_row)(jnp.arange(self.size), keys)).sum(0)
 
-        return self._sum(of_piece)
+        return self._total(of_batch)
 
-    def couples_rows(self, x: Array) -> Array:
-        """Whether the first row scores differently alone and in its batch."""
-        few, more = (
-            self._loglik(
-                self.flat_objective.params(x), *self._take(self._usable(jnp.arange(count)))
-            )
-            for count in (1, min(max(self._size, 2), self._rows))
-        )
-        return (jnp.abs(few - more[:1]) > _COUPLING * (1 + jnp.abs(few))).any()
+    def _total(self, function: Callable[["_Batch", Array], Any]) -> Any:
+        """The sum of `function(batch, its number)`."""
+        rows = self.shape[0]
+        used = jnp.ones(rows, bool) if self.weights is None else self.weights != 0
+        used = used.reshape(rows, -1).any(-1)
 
-    def _noise(self, x: Array, data: tuple[Any, ...], weights: Any, draw: Noise) -> Array:
-        def model(x: Array) -> Any:
-            return self._loglik.distribution(self.flat_objective.params(x), data, {})
+        @jax.jit
+        def of_batch(index: Array) -> Any:
+            chosen = index * self.size + jnp.arange(self.size)
+            weights = lax.broadcast_in_dim(chosen < rows, (self.size, *self.shape[1:]), (0,))
+            chosen = jnp.minimum(chosen, rows - 1)
+            if self.weights is not None:  # A row that has weight stands in for each that has none.
+                weights = jnp.where(
+                    weights, self.weights[chosen], jnp.zeros((), self.weights.dtype)
+                )
+                chosen = jnp.where(used[chosen], chosen, used.argmax())
+            return function(_Batch(self, rows_of(self.data, rows, chosen), weights), index)
 
-        return fisher_noise(model, x, NON_NEGATIVE.or_nan(weights.astype(x.dtype)), draw)
+        def add(total: Any, index: Array) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, of_batch(index)), None
 
-    def _sum(self, function: Callable[[FlatObjective, Array], Result]) -> Result:
-        def add(total: Result, index: Array) -> tuple[Result, None]:
-            return jax.tree.map(jnp.add, total, function(self._piece(index), index)), None
-
-        indices = jnp.arange(-(-self._rows // self._size))
-        shapes = jax.eval_shape(lambda: function(self._piece(indices[0]), indices[0]))
-        return lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), indices)[0]
-
-    def _piece(self, index: Array | int) -> FlatObjective:
-        rows = index * self._size + jnp.arange(self._size)
-        weights = lax.broadcast_in_dim(rows < self._rows, (self._size, *self._shape[1:]), (0,))
-        rows = jnp.minimum(rows, self._rows - 1)
-        if self._weights is not None:
-            weights = jnp.where(weights, self._weights[rows], jnp.zeros((), self._weights.dtype))
-        return self.flat_objective._replace(data=self._take(self._usable(rows)), weights=weights)
-
-    def _usable(self, rows: Array) -> Array:
-        return rows if self._stand_ins is None else self._stand_ins[rows]
-
-    def _take(self, rows: Array) -> tuple[Any, ...]:
-        return _rows_of(self._data, self._rows, rows)
+        indices = jnp.arange(-(-rows // self.size))
+        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_batch, indices[0]))
+        return lax.scan(add, zeros, indices)[0]
 
 
-def _rows_of(tree: PyTree, count: int, rows: Array) -> PyTree:
-    return jax.tree.map(lambda x: x[rows] if jnp.shape(x)[:1] == (count,) else x, tree)
+class _Batch:
+    """The linearised model on some rows. A `change` lists those of its outputs that move."""
+
+    def __init__(self, batches: Batches, data: tuple[Any, ...], weights: Array) -> None:
+        self.data, self.weights, self._moving = data, weights, batches.moving
+
+        def outputs(x: Array) -> tuple[list[Array], Any]:
+            params = merged(batches.layout.unravel(x), batches.params)
+            q = _distribution(batches.loglik, params, data)
+            return [*itertools.compress(jax.tree.leaves(q), self._moving)], q
+
+        # Transposing reverse mode gives the Jacobian of a model that has no forward mode.
+        values, self._pull, self._q = jax.vjp(outputs, batches.anchor, has_aux=True)
+        self._push = jax.linear_transpose(self._pull, values)
+
+    def push(self, step: Array) -> list[Array]:
+        return self._push((step,))[0]
+
+    def pull(self, cotangent: list[Array]) -> Array:
+        return self._pull(cotangent)[0]
+
+    def distribution(self, change: list[Array]) -> Any:
+        rest = iter(change)
+        leaves = (next(rest) if flag else None for flag in self._moving)
+        return moved(self._q, jax.tree.structure(self._q).unflatten(leaves))
+
+    def nll(self, change: list[Array]) -> Array:
+        return -weighted_sum(self.distribution(change).log_prob(self.data[-1]), self.weights)
+
+    def fisher(self, at: Array, vector: Array) -> Array:
+        change = self.push(at)
+        each = local_divergence(self.distribution, change)
+
+        def divergence(step: list[Array]) -> Array:
+            return weighted_sum(jnp.broadcast_to(each(step), self.weights.shape), self.weights)
+
+        zeros = [*map(jnp.zeros_like, change)]
+        return self.pull(jax.jvp(jax.grad(divergence), (zeros,), (self.push(vector),))[1])
+
+    def noise(self, step: Array, draw: Noise) -> Array:
+        weights = NON_NEGATIVE.or_nan(self.weights.astype(step.dtype))
+        return self.pull(fisher_noise(self.distribution, self.push(step), weights, draw))
+
+
+def _distribution(loglik: LogLikelihood, params: PyTree, data: tuple[Any, ...]) -> Any:
+    """The model's distribution, in float32 at least, and with a head's logits stored."""
+    q = loglik.distribution(params, data, {})
+    return jax.tree.map(promote, densely(lambda q: q, q) if heads(q) else q)

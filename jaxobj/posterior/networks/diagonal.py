@@ -1,23 +1,20 @@
 """The Fisher matrix's diagonal, at the size of a network."""
 
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxobj._core.checks import as_key
+from jaxobj._core.checks import as_key, whole_number
 from jaxobj._core.compilation import compiled
-from jaxobj._core.data import Dataset, as_data
-from jaxobj._core.trees import trainable
+from jaxobj._core.data import as_data, explaining_frames
 from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj._solver.flat import Layout
 from jaxobj._solver.problem import exact_products
 from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.networks.batched import BATCH, Fault, as_batch_size, checked, first_fault
-from jaxobj.posterior.networks.batches import Batches
-from jaxobj.posterior.networks.linear_model import model_of
+from jaxobj.posterior.networks.batches import BATCH, Batches
+from jaxobj.posterior.networks.faults import Fault, checked
 
 _ROW_ENTRIES = 2**22  # `fisher_diagonal` holds a gradient for each row of a batch.
 
@@ -49,25 +46,22 @@ def fisher_diagonal(
         A tree like the parameters, with `None` for leaves that are not fitted.
 
     Examples:
+        >>> import jax
         >>> from jaxobj import Normal, log_likelihood, mle_objective
         >>> objective = mle_objective(log_likelihood(lambda w, x: Normal(w * x, 1.0)))
         >>> print(fisher_diagonal(objective, 0.0, [1.0, 2.0], [0.0, 0.0], key=jax.random.key(0)))
         5.0
     """
-    params, model = params_of(params), model_of(objective)
-    entries = sum(x.size for x in jax.tree.leaves(trainable(params)))
-    size = as_batch_size(batch_size, min(max(_ROW_ENTRIES // max(entries, 1), 1), BATCH))
-    dataset = as_data(data, sample_weight)
-    return checked(*_diagonal(model, params, dataset, as_key(key, "key"), size=size))
+    params = params_of(params)
+    most = min(max(_ROW_ENTRIES // Layout(params).size, 1), BATCH)
+    size = most if batch_size is None else whole_number(batch_size, "batch_size", 1)
+    with explaining_frames(data), exact_products():
+        batches = Batches.of(objective, params, *as_data(data, sample_weight), size)
+        return checked(*_diagonal(batches, as_key(key, "key")))
 
 
 @compiled
-def _diagonal(
-    model: Callable[..., Any], params: PyTree, dataset: Dataset, key: Array, *, size: int
-) -> tuple[PyTree, Array]:
-    with exact_products():
-        batches = Batches(model, params, *dataset, size)
-        x = batches.start
-        diagonal, coupled = batches.diagonal(x, key), batches.couples_rows(x)
+def _diagonal(batches: Batches, key: Array) -> tuple[PyTree, dict[Fault, Array]]:
+    coupled, diagonal = batches.couples_rows(), batches.diagonal(key)
     faults = {Fault.COUPLED: coupled, Fault.NOT_FINITE: ~jnp.isfinite(diagonal).all()}
-    return batches.flat_objective.layout.unravel(diagonal), first_fault(faults)
+    return batches.layout.unravel(diagonal), faults

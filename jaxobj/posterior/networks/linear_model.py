@@ -1,198 +1,243 @@
-"""A model made linear in its parameters, under a Gaussian prior, and solved by products alone.
+"""A linearised model under a Gaussian prior, solved from products with its Fisher matrix.
 
 Systems are solved in units of the prior's scale, where the curvature is I + F. No eigenvalue is
-then below 1, so a residual bounds the error in standard deviations of the posterior.
+then below 1, so a residual bounds the error in standard deviations of the posterior. Each array
+holds many systems, on its first axis. Like the solver, this runs on NumPy in a plain call on a CPU,
+and is traced otherwise.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import optax
-from jax import Array, lax
+import numpy as np
 
-from jaxobj._core.arrays import cast_like, promote
+from jaxobj._core.checks import as_key, is_concrete, whole_number
+from jaxobj._core.compilation import Program, compiled, inputs_of, under_jit
+from jaxobj._core.data import as_data, explaining_frames
 from jaxobj._core.progress import Progress
-from jaxobj._core.trees import floating, merged, trainable
-from jaxobj._core.types import PyTree
+from jaxobj._core.trees import floating
+from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj._solver.backend import Array, namespace, norm, stop_gradient, xp
 from jaxobj._solver.krylov import Product, conjugate_gradients, positive
-from jaxobj._solver.problem import Point
+from jaxobj._solver.problem import exact_products
 from jaxobj.objectives.objective import Objective
 from jaxobj.posterior.laplace.refusals import require_log_joint
-from jaxobj.posterior.networks.batches import Batches
+from jaxobj.posterior.networks.batches import BATCH, Batches
+from jaxobj.posterior.networks.faults import Fault, checked
+from jaxobj.priors.prior import Prior
 
-_MOST_ERROR = 0.1  # standard deviations, in the worst of all directions
-_RELATIVE_ERROR = 1e-3  # A short vector needs more than that, as its length sets the prior's scale.
+MOST_ERROR = 0.1  # standard deviations, in the worst of all directions
+RELATIVE_ERROR = 1e-3  # A short vector needs more than that, as its length sets the prior's scale.
 _MOST_DRIFT = 0.01  # Rounding may take a solution this far from what the recursion believes of it.
-_NEWTON_ACCURACY = 0.01  # Newton's next step corrects what this one leaves.
-_MOST_NEWTON_STEPS = 100
-_MOST_HALVINGS = 40
-_DIAGONAL_DRAWS = 4  # They give a flat entry's scale to about a third: enough to solve with.
-
-
-def model_of(objective: Objective) -> Callable[..., Any]:
-    """The function from parameters and inputs to the distribution of the observations."""
-    likelihood = getattr(objective, "likelihood", None)
-    if likelihood is None or likelihood.model is None:
-        raise TypeError(
-            "The Fisher matrix needs the model's distribution. Build the objective with "
-            "map_objective or mle_objective, from log_likelihood(model)."
-        )
-    return likelihood.model
-
-
-def require_gaussian_prior(objective: Objective, params: PyTree) -> None:
-    """Refuses an objective that has no linearised posterior."""
-    require_log_joint(objective)
-    model_of(objective)
-    if objective.prior is None or objective.prior.moments(params) is None:
-        raise TypeError(
-            f"The linearised posterior needs a Gaussian prior, but the objective's is "
-            f"{objective.prior!r}. Use map_objective(loglik, gaussian_prior(...))."
-        )
-
-
-def linearize(function: Callable[[PyTree], Any], anchor: PyTree) -> Callable[[PyTree], Any]:
-    """The first-order expansion of a function of the parameters, whose result may be any tree."""
-
-    def floats(leaves: PyTree) -> tuple[PyTree, Any]:
-        found = function(merged(leaves, anchor))
-        return jax.tree.map(promote, trainable(found)), found
-
-    start = jax.tree.map(promote, trainable(anchor))
-    # Transposing reverse mode gives the Jacobian of a function that has no forward mode.
-    value, pull, whole = jax.vjp(floats, start, has_aux=True)
-    push = jax.linear_transpose(pull, value)
-
-    def linear(params: PyTree) -> Any:
-        step = jax.tree.map(jnp.subtract, trainable(params), start)
-        return merged(jax.tree.map(jnp.add, value, push((step,))[0]), whole)
-
-    return linear
+_MOST_RANK = 64  # of the preconditioner, which needs as many products as one step of all draws
+_SMALL_WORK = 2**24  # Below this many draws·parameters·rows, compiling outlasts the computing.
+_SMALL_ARRAY = 2**16
 
 
 class Settings(NamedTuple):
-    """The options of a call that are fixed when it is compiled."""
+    """The options of a call."""
 
     num_samples: int
-    batch_size: int
+    batch_size: int | None
     max_iterations: int
     progress: bool
 
 
-class Solved(NamedTuple):
-    solution: Array
-    converged: Array
+class Point(NamedTuple):
+    """Steps from the point of linearisation, with the likelihood's value and gradient at each."""
+
+    steps: Array
+    values: Array
+    gradients: Array
+
+    @property
+    def finite(self) -> Array:
+        return xp.isfinite(self.values) & xp.isfinite(self.gradients).all(-1)
+
+
+class System(NamedTuple):
+    """The objective at one strength of the prior and one of the likelihood."""
+
+    precision: Array
+    weight: Array  # the factor on the negative log-likelihood
+    scale: Array  # the prior's; where that is flat, the data's own stands in
+    precondition: Product
+
+
+def on_linear_model(
+    function: Callable[["LinearModel"], tuple[PyTree, dict[Fault, Any]]],
+    objective: Objective,
+    params: PyTree,
+    data: tuple[Any, ...],
+    sample_weight: ArrayLike | None,
+    key: Array,
+    settings: Settings,
+) -> PyTree:
+    """Checks a call, and returns the result of `function(model)` unless it reports a fault."""
+    require_log_joint(objective)
+    prior, key = objective.prior, as_key(key, "key")
+    if prior is None or prior.moments(params) is None:
+        raise TypeError(
+            f"The linearised posterior needs a Gaussian prior, but the objective's is "
+            f"{prior!r}. Use map_objective(loglik, gaussian_prior(...))."
+        )
+    size = settings.batch_size
+    size = BATCH if size is None else whole_number(size, "batch_size", 1)
+    whole_number(settings.num_samples, "num_samples", 1)
+    whole_number(settings.max_iterations, "max_iterations", 1)
+
+    def run(*arguments: Any) -> tuple[PyTree, dict[Fault, Any]]:
+        model = LinearModel(*arguments, settings)
+        checked(None, model.faults)  # On the host these are known before the work starts.
+        result, faults = function(model)
+        return result, model.faults | faults
+
+    with explaining_frames(data), exact_products(), np.errstate(all="ignore"):
+        batches = Batches.of(objective, params, *as_data(data, sample_weight), size)
+        arguments = batches, prior, key
+        setup = Program(_setup, batches, prior)
+        if setup.is_plain and is_concrete(key) and jax.default_backend() == "cpu":
+            with jax.debug_nans(False):  # A trial step may well overflow.
+                result = checked(*run(*arguments, setup))
+            return jax.tree.map(jnp.asarray, result)
+        result = checked(*compiled(lambda *x: run(*x, Program(_setup, *x[:2])))(*arguments))
+    if settings.progress:
+        jax.effects_barrier()
+    return result
 
 
 class LinearModel:
-    """The linearised MAP objective, whose prior's precision can be multiplied by a `factor`."""
+    """The linearised MAP objective."""
 
     def __init__(
-        self,
-        objective: Objective,
-        params: PyTree,
-        data: tuple[Any, ...],
-        weights: Array | None,
-        key: Array,
-        settings: Settings,
+        self, batches: Batches, prior: Prior, key: Array, setup: Program, settings: Settings
     ) -> None:
-        def linear(moved: PyTree, *inputs: Any) -> Any:
-            return linearize(lambda params: model_of(objective)(params, *inputs), params)(moved)
-
-        self.batches = Batches(linear, params, data, weights, settings.batch_size)
+        self.batches, self.num_samples = batches, int(settings.num_samples)
         self.bar = Progress(settings.progress, "effective", None)
-        self._most = settings.max_iterations
-        self.flat_objective, self.start = self.batches.flat_objective, self.batches.start
-        self.center, self.precision = self._moments(objective, params)
+        self._key, self._most = key, settings.max_iterations
+        self._on_host, self._programs, self._inputs = not under_jit(), {}, inputs_of(batches)
+        work = self.num_samples * batches.layout.size * batches.shape[0]
+        self._is_small = self._on_host and work <= _SMALL_WORK
+
+        found = self._receive(setup(inputs_of((batches, prior)), optimized=False))
+        self.anchor, self.center, self.precision, self.count, coupled = found
         self.flat = self.precision == 0
-        keys = jax.random.split(key, _DIAGONAL_DRAWS)
-        draws = jax.vmap(lambda key: self.batches.noise(self.start, key))(keys)
-        self._of_flat = positive(jnp.square(draws).mean(0))
+        # Copies of the mode are cheaper than a second program, in a small model.
+        copies = self.num_samples if self._is_small else 1
+        self.start = self.point(xp.zeros_like(self.anchor, shape=(copies, len(self.anchor))))
+        self.faults = {Fault.COUPLED: coupled, Fault.NOT_FINITE: ~self.start.finite.all()}
 
-    def scale(self, factor: Array) -> Array:
-        """The prior's scale. Where it is flat, the data's own stands in."""
-        return lax.rsqrt(jnp.where(self.flat, self._of_flat, factor * self.precision))
+    def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """`function(batches, *arguments, **options)`, compiled once for each shape."""
+        leaves = jax.tree.leaves(arguments)
+        key = function, *options.items(), *map(np.shape, leaves)
+        if key not in self._programs:
+            bound = functools.partial(function, **options)
+            self._programs[key] = Program(bound, self.batches, *arguments)
+        return self._receive(self._programs[key]([*self._inputs, *leaves], not self._is_small))
 
-    def fisher(self, x: Array, factor: Array) -> Product:
+    def point(self, steps: Array) -> Point:
+        return Point(steps, *self.call(Batches.evaluate, steps))
+
+    def noise(self, at: Point, stream: int) -> tuple[Array, Array]:
+        """Standard normal vectors, and vectors whose covariance is the Fisher matrix."""
+        arguments = at.steps[0], self._key, np.int32(stream)
+        return self.call(Batches.noise, *arguments, count=self.num_samples)
+
+    def system(self, at: Point, factor: Array, weight: Array) -> System:
+        """The system with the prior's precision times `factor`, preconditioned near a point."""
+        noise, precision = self.noise(at, 0)[1], factor * self.precision
+        scale = xp.where(self.flat, weight * positive(xp.square(noise).mean(0)), precision) ** -0.5
+        plain = System(precision, weight, scale, lambda v: v)
+        # The noise has covariance F, so it leans towards the leading eigenvectors already.
+        basis = self._algebra(_orthonormal, noise * scale[None])
+        leading = self._algebra(_nystrom, basis, self._fisher(plain, at)(basis))
+        return plain._replace(precondition=functools.partial(self._algebra, _flattened, *leading))
+
+    def effective_parameters(self, system: System, mode: Point) -> tuple[Array, Array]:
+        """Each entry's share of tr((F + precision)⁻¹·F), and whether its systems were solved.
+
+        Random signs estimate the trace, and unit vectors give that of a small model exactly.
+        """
+        count, size, fisher = self.num_samples, len(self.anchor), self._fisher(system, mode)
+        if size <= count:
+            probes = namespace(self.anchor).eye(count, size, dtype=self.anchor.dtype) * count**0.5
+        else:
+            probes = xp.sign(self.noise(mode, 0)[0])
+        v = fisher(probes)
+        goal = xp.minimum(MOST_ERROR, RELATIVE_ERROR * norm(v, -1))
+        found, _, solved = self.solve(system, mode, v, goal)
+        claimed = (found * v).sum()
+        actual = (found * (fisher(found) + xp.where(self.flat[None], 0, found))).sum()
+        return (probes * found).mean(0), solved & (abs(actual - claimed) <= _MOST_DRIFT * claimed)
+
+    def _fisher(self, system: System, at: Point) -> Product:
         """Products with the Fisher matrix, in units of the scale."""
-        product, scale = self.batches.product(x), self.scale(factor)
-        return lambda v: scale * product(scale * v)
 
-    def solve(self, fisher: Product, v: Array, error: Array | None = None) -> Solved:
-        """Solves with the curvature, until the residual is within `error`."""
+        def product(v: Array) -> Array:
+            self.bar.tick()
+            scale = system.scale[None]
+            return system.weight * scale * self.call(Batches.fisher, at.steps, scale * v)
+
+        return product
+
+    def solve(self, system: System, at: Point, v: Array, goal: Array) -> tuple[Array, Array, Array]:
+        """Solves with the curvature. Returns the solutions, their residuals' norms, and success.
+
+        The systems run as one, in which each residual is measured against its own goal.
+        """
+        fisher, unit = self._fisher(system, at), positive(goal)[:, None]
 
         def product(u: Array) -> Array:
-            self.bar.tick()
-            return fisher(u) + jnp.where(self.flat, 0, u)
+            return fisher(u) + xp.where(self.flat[None], 0, u)
 
-        size = jnp.linalg.norm(v)
-        error = jnp.minimum(_MOST_ERROR, _RELATIVE_ERROR * size) if error is None else error
-        found = conjugate_gradients(product, v, error / positive(size), self._most)
-        claimed, actual = (
-            found.solution @ (v - found.residual),
-            found.solution @ product(found.solution),
-        )
-        return Solved(
-            found.solution, found.solved & (jnp.abs(actual - claimed) <= _MOST_DRIFT * claimed)
-        )
+        accuracy = xp.sqrt((goal > 0).sum().astype(v.dtype)) / positive(norm(v / unit))
+        found = conjugate_gradients(product, v / unit, accuracy, self._most, system.precondition)
+        return found.solution * unit, norm(found.residual * unit, -1), found.solved
 
-    def mode(self, start: Array, factor: Array) -> Solved:
-        """The minimiser, by Newton's method on the Fisher matrix."""
-        scale, precision = self.scale(factor), factor * self.precision
+    def _algebra(self, function: Callable[..., Any], *arguments: Array) -> Any:
+        """Large matrix products are compiled, since BLAS's idle threads would take XLA's cores."""
+        if self._is_small and arguments[-1].size <= _SMALL_ARRAY:
+            return function(self.batches, *arguments)
+        return self.call(function, *arguments)
 
-        def point(x: Array) -> Point:
-            data, away = self.batches.point(x), x - self.center
-            return Point(
-                x, data.value + (precision * away) @ away / 2, data.gradient + precision * away
-            )
-
-        def iterate(state: tuple[Point, Array, Array, Array]) -> tuple[Point, Array, Array, Array]:
-            old, steps, *_ = state
-            slope, length = scale * old.gradient, jnp.linalg.norm((old.x - self.center) / scale)
-            wanted = jnp.minimum(_MOST_ERROR, _RELATIVE_ERROR * length)
-            error = jnp.maximum(wanted, _NEWTON_ACCURACY * jnp.linalg.norm(slope))
-            step, solved = self.solve(self.fisher(old.x, factor), -slope, error)
-            new, fell = _backtrack(point, old, scale * step)
-            arrived = solved & (error == wanted) & (-slope @ step <= wanted**2) & old.finite
-            return optax.tree.where(fell, new, old), steps + 1, arrived, ~fell
-
-        first = point(start), jnp.int32(0), jnp.array(False), jnp.array(False)
-        last, _, arrived, _ = lax.while_loop(
-            lambda state: (state[1] < _MOST_NEWTON_STEPS) & ~state[2] & ~state[3], iterate, first
-        )
-        return Solved(last.x, arrived)
-
-    def _moments(self, objective: Objective, params: PyTree) -> tuple[Array, Array]:
-        assert objective.prior is not None
-        every = zip(objective.prior.moments(params) or (), floating(params), strict=True)
-        moments = [found or (None, None) for found, fitted in every if fitted]
-        leaves = jax.tree.leaves(self.flat_objective.layout.unravel(self.start))
-
-        def flat(settings: Any) -> Array:
-            pairs = zip(leaves, settings, strict=True)
-            parts = (jnp.zeros_like(x) + (0 if y is None else cast_like(x, y)) for x, y in pairs)
-            return jnp.concatenate([x.ravel().astype(self.start.dtype) for x in parts])
-
-        center, precision = map(flat, zip(*moments, strict=True))
-        return center, precision
+    def _receive(self, tree: Any) -> Any:
+        return jax.tree.map(np.asarray, tree) if self._on_host else tree
 
 
-def _backtrack(point: Callable[[Array], Point], old: Point, step: Array) -> tuple[Point, Array]:
-    """Halves a step until it descends. Where values drown in rounding, slopes still tell."""
-    rounding = 100 * jnp.finfo(old.value.dtype).eps * jnp.abs(old.value)
+def _setup(batches: Batches, prior: Prior) -> tuple[Array, ...]:
+    """The anchor, the prior's mean as a step from it, its precision, N, and whether rows couple."""
+    every = zip(prior.moments(batches.params) or (), floating(batches.params), strict=True)
+    moments = [found or (None, None) for found, fitted in every if fitted]
+    mean, precision = (batches.layout.spread([*x], 0) for x in zip(*moments, strict=True))
+    return batches.anchor, mean - batches.anchor, precision, batches.count(), batches.couples_rows()
 
-    def descends(new: Point) -> Array:
-        overshot = new.gradient @ step > -0.5 * old.gradient @ step
-        return new.finite & (new.value <= old.value + rounding) & ~overshot
 
-    def halve(state: tuple[Point, Array]) -> tuple[Point, Array]:
-        return point(old.x + 0.5 ** state[1].astype(step.dtype) * step), state[1] + 1
+def _orthonormal(_: Batches, sketch: Array) -> Array:
+    """An orthonormal basis of the first rows, and then rows of zeros."""
+    rank = min(*sketch.shape, _MOST_RANK)
+    basis = namespace(sketch).linalg.qr(_constant(sketch[:rank]).T)[0].T
+    return xp.concatenate([basis, xp.zeros_like(sketch[rank:])])
 
-    new, _ = lax.while_loop(
-        lambda state: (state[1] == 0) | (~descends(state[0]) & (state[1] < _MOST_HALVINGS)),
-        halve,
-        (old, jnp.int32(0)),
-    )
-    return new, descends(new)
+
+def _nystrom(_: Batches, basis: Array, images: Array) -> tuple[Array, Array]:
+    """Nyström's estimate of F's leading eigenvectors, and the share to take off along each."""
+    linalg, eps = namespace(images).linalg, np.finfo(basis.dtype).eps
+    rank = min(*basis.shape, _MOST_RANK)
+    basis, images = basis[:rank], _constant(images[:rank])
+    sizes, axes = linalg.eigh(basis @ images.T)
+    sizes = xp.where(sizes > eps * sizes.max(), sizes, np.inf)
+    vectors, roots, _ = linalg.svd(images.T @ (axes / xp.sqrt(sizes)[None]), full_matrices=False)
+    # A smaller ratio would be lost in the rounding of the subtraction.
+    return vectors.T, 1 - xp.maximum((1 + roots[-1] ** 2) / (1 + roots**2), 100 * eps)
+
+
+def _flattened(_: Batches, vectors: Array, shares: Array, v: Array) -> Array:
+    return v - (v @ vectors.T * shares[None]) @ vectors
+
+
+def _constant(x: Array) -> Array:
+    return xp.nan_to_num(stop_gradient(x), posinf=0, neginf=0)

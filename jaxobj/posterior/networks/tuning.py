@@ -1,15 +1,25 @@
-"""The scale of a Gaussian prior that maximises a linearised model's evidence."""
+"""The scales of the prior and of the noise that maximise a linearised model's evidence."""
 
+import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+import numpy as np
+from jax.tree_util import keystr
 
 from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj._solver.backend import ZERO, Array, while_loop, xp
+from jaxobj._solver.krylov import positive
+from jaxobj.distributions.independent import Independent
+from jaxobj.distributions.normal import Normal
+from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.networks.batched import Fault, as_settings, on_linear_model
-from jaxobj.posterior.networks.linear_model import LinearModel
+from jaxobj.posterior.networks.batches import Batches
+from jaxobj.posterior.networks.faults import Fault
+from jaxobj.posterior.networks.linear_model import LinearModel, Point, Settings, on_linear_model
+from jaxobj.posterior.networks.minimizers import Perturbed
 from jaxobj.priors.prior import Prior
 
 _MOST_ROUNDS = 40
@@ -17,6 +27,7 @@ _LONGEST_STEP = 3.0  # in the logarithm of the precision
 _SETTLED = 0.005  # A step of this length is far below the sampling error.
 _BALANCED = 1e-3  # A smaller imbalance is lost in the error of the solves.
 _LEAST_EFFECTIVE = 1e-3  # With fewer effective parameters the prior has silenced the model.
+_WIDEST_START = 1e4  # The search starts where tr(F/precision) is at most this, and easy to solve.
 
 
 def tune_prior(
@@ -35,6 +46,9 @@ def tune_prior(
     All its scales are multiplied by one factor, and its mean and selection stay. The arguments and
     failures are those of `linearized`. For the weight decay, see `fit.to_l2_coefficient`.
 
+    The likelihood is taken as it is. If it is `Normal(f, 1.0)` only because the loss is a mean
+    squared error, use `tune_prior_and_noise`.
+
     Examples:
         >>> from jaxobj import Normal, gaussian_prior, log_likelihood, map_objective
         >>> loglik = log_likelihood(lambda w, x: Normal(w * x, 3.0))
@@ -42,66 +56,130 @@ def tune_prior(
         >>> print(f"{tune_prior(objective, 0.0, [1.0], [5.0], key=jax.random.key(0)).scale:.1f}")
         4.0
     """
-    settings = as_settings(num_samples, batch_size, max_iterations, progress)
-    _, factor = on_linear_model(_tune, objective, params, data, sample_weight, key, settings)
+    settings = Settings(num_samples, batch_size, max_iterations, progress)
+    return _tuned(objective, params, data, sample_weight, key, settings, noisy=False)[0]
+
+
+def tune_prior_and_noise(
+    objective: Objective,
+    params: PyTree,
+    *data: Any,
+    key: Array,
+    num_samples: int = 16,
+    sample_weight: ArrayLike | None = None,
+    batch_size: int | None = None,
+    max_iterations: int = 5000,
+    progress: bool = False,
+) -> tuple[Prior, Array]:
+    """As `tune_prior`, for a `Normal` likelihood whose scale is not known either.
+
+    The model's scale must not depend on the parameters. The arguments and failures are those of
+    `linearized`.
+
+    Returns:
+        The prior, and the factor by which to multiply the model's scale. For `Normal(f, 1.0)` that
+        is the standard deviation of the noise. The prior belongs with the model so scaled.
+
+    Examples:
+        >>> from jaxobj import Normal, gaussian_prior, log_likelihood, map_objective
+        >>> loglik = log_likelihood(lambda w, x: Normal(w * x, 1.0))
+        >>> objective, key = map_objective(loglik, gaussian_prior(scale=1.0)), jax.random.key(0)
+        >>> prior, noise = tune_prior_and_noise(objective, 0.0, [1.0, 0.0], [5.0, 3.0], key=key)
+        >>> print(f"{prior.scale:.1f} {noise:.1f}")
+        4.0 3.0
+    """
+    settings = Settings(num_samples, batch_size, max_iterations, progress)
+    return _tuned(objective, params, data, sample_weight, key, settings, noisy=True)
+
+
+def _tuned(objective: Objective, params: PyTree, *rest: Any, noisy: bool) -> tuple[Prior, Array]:
+    search = functools.partial(_search, noisy=noisy)
+    factor, noise = on_linear_model(search, objective, params_of(params), *rest)
     assert objective.prior is not None
-    return objective.prior.sharpened(factor)
+    return objective.prior.sharpened(factor), noise
 
 
 class _Round(NamedTuple):
-    log_factor: Array
+    log_ratio: Array  # of the factor on the prior's precision to that on the likelihood
+    weight: Array  # the factor on the likelihood: 1/noise²
     imbalance: Array
     step: Array
-    mode: Array
+    mode: Point
     effective: Array
     solved: Array
     number: Array
 
 
-def _tune(model: LinearModel, keys: Array) -> tuple[Array, dict[Fault, Array]]:
+def _search(model: LinearModel, noisy: bool) -> tuple[tuple[Array, Array], dict[Fault, Array]]:
     """MacKay's rule: at the best scale, the mode's squared length in units of that scale is γ.
 
-    γ, the effective parameters under the prior, is tr((I + F)⁻¹·F) over the entries that it covers.
-    Random signs estimate that trace, and the same signs in every round make it a smooth function.
+    γ is the effective number of parameters among those that the prior covers. At the best noise,
+    the squared residuals in its units add up to N less all the effective parameters. The mode and γ
+    depend only on the ratio of the two precisions, so the search is in that one number.
     """
-    start = model.start
-    signs = jax.vmap(lambda key: jax.random.rademacher(key, start.shape, start.dtype))(keys)
-    signs = jnp.where(model.flat[None], 0, signs)
+
+    def best_weight(step: Array, effective: Array | float) -> Array:
+        if not noisy:
+            return xp.ones_like(model.count)
+        squares, entries = model.call(_squared_residuals, step)
+        return (entries - effective) / squares
 
     def advance(old: _Round) -> _Round:
-        log_factor = old.log_factor + old.step
-        factor = jnp.exp(log_factor)
-        mode, arrived = model.mode(old.mode, factor)
-        fisher = model.fisher(mode, factor)
-        images, solved = jax.vmap(lambda v: model.solve(fisher, fisher(v)))(signs)
-        effective = (signs * images).sum(-1).mean()
-        length = factor * model.precision @ jnp.square(mode - model.center)
-        imbalance = jnp.log(effective / length)
+        log_ratio = old.log_ratio + old.step
+        system = model.system(old.mode, old.weight * xp.exp(log_ratio), old.weight)
+        mode, arrived = Perturbed(model, system).newton(old.mode)
+        shares, solved = model.effective_parameters(system, mode)
+        effective = xp.where(model.flat, 0, shares).sum()
+        weight = best_weight(mode.steps[0], shares.sum())
+        length = (model.precision * xp.square(mode.steps[0] - model.center)).sum()
+        imbalance = xp.log(effective / (weight * length)) - log_ratio
         # MacKay's own step is the imbalance. It falls short, and a secant shows by how much.
-        stretch = jnp.where(old.number == 0, 1, old.step / (old.imbalance - imbalance))
-        step = jnp.where(stretch > 0, stretch, jnp.inf) * imbalance
-        step = jnp.where(jnp.abs(imbalance) < _BALANCED, 0, step).clip(
-            -_LONGEST_STEP, _LONGEST_STEP
-        )
-        return _Round(
-            log_factor, imbalance, step, mode, effective, arrived & solved.all(), old.number + 1
-        )
+        stretch = xp.where(old.number == 0, 1, old.step / (old.imbalance - imbalance))
+        step = xp.where(stretch > 0, stretch, np.inf) * imbalance
+        step = xp.where(abs(imbalance) < _BALANCED, 0, xp.clip(step, -_LONGEST_STEP, _LONGEST_STEP))
+        solved = arrived & solved
+        return _Round(log_ratio, weight, imbalance, step, mode, effective, solved, old.number + 1)
 
     def silenced(state: _Round) -> Array:
         return (state.effective < _LEAST_EFFECTIVE) & (state.imbalance > 0)
 
     def unfinished(state: _Round) -> Array:
-        going = (jnp.abs(state.step) > _SETTLED) & state.solved & ~silenced(state)
+        going = (abs(state.step) > _SETTLED) & state.solved & ~silenced(state)
         return (state.number == 0) | (going & (state.number < _MOST_ROUNDS))
 
-    zero = jnp.zeros((), start.dtype)
-    last = lax.while_loop(
-        unfinished, advance, _Round(zero, zero, zero, start, zero, jnp.array(True), jnp.int32(0))
-    )
-    model.bar.close(jnp.int32(0), last.effective)
+    diagonal = xp.square(model.noise(model.start, 0)[1]).mean(0)
+    trace = xp.where(model.flat, 0, diagonal / positive(model.precision)).sum()
+    start, zero = xp.log(xp.maximum(trace / _WIDEST_START, 1)), xp.zeros_like(trace)
+    weight = best_weight(xp.where(model.flat, 0, model.center), 0.0)
+    first = _Round(start, weight, zero, zero, model.start, zero, np.True_, ZERO)
+    last = while_loop(unfinished, advance, first)
+    model.bar.close(np.int32(0), last.effective)
     faults = {
         Fault.UNSOLVED: ~last.solved,
         Fault.NO_SIGNAL: silenced(last),
-        Fault.UNSETTLED: ~(jnp.abs(last.step) <= _SETTLED),
+        Fault.UNSETTLED: ~(abs(last.step) <= _SETTLED),
     }
-    return jnp.exp(last.log_factor + last.step), faults
+    return (last.weight * xp.exp(last.log_ratio + last.step), last.weight**-0.5), faults
+
+
+def _squared_residuals(batches: Batches, step: Array) -> tuple[Array, Array]:
+    """Their weighted sum, in units of the model's scale, and the weighted number of its terms."""
+    entries = []
+
+    def squares(q: Any, y: Array) -> Array:
+        event = q.event_shape
+        while isinstance(q, Independent):
+            q = q.q
+        pairs = zip(jax.tree.leaves_with_path(q), batches.moving, strict=True)
+        moving = [keystr(path) for (path, _), moves in pairs if moves]
+        if type(q) is not Normal or moving != [".loc"]:
+            raise TypeError(
+                "Tuning the noise needs a model that returns Normal(f, scale), alone or inside "
+                "Independent, with a scale that does not depend on the parameters. For any other "
+                "likelihood use tune_prior."
+            )
+        entries.append(math.prod(event))
+        y, loc, scale = jnp.broadcast_arrays(y.astype(step.dtype), q.loc, q.scale)
+        return jnp.square((y - loc) / scale).sum(tuple(range(-len(event), 0)))
+
+    return batches.sum(squares, step).astype(step.dtype), entries[0] * batches.count()

@@ -1,22 +1,28 @@
-"""The posterior of a linearised model, as draws (Antorán and others, 2023)."""
+"""The posterior of a linearised model, as draws that each minimise a perturbed objective."""
 
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from jaxobj._core.arrays import as_float
+from jaxobj._core.arrays import as_float, promote
 from jaxobj._core.compilation import compiled
 from jaxobj._core.display import brief
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import Value, as_pytree
+from jaxobj._solver.backend import xp
+from jaxobj._solver.flat import jacobian
 from jaxobj._solver.problem import exact_products
+from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.networks.batched import Fault, as_settings, on_linear_model
-from jaxobj.posterior.networks.linear_model import LinearModel, linearize
+from jaxobj.posterior.networks.batches import Batches
+from jaxobj.posterior.networks.faults import Fault
+from jaxobj.posterior.networks.linear_model import LinearModel, Settings, on_linear_model
+from jaxobj.posterior.networks.minimizers import Perturbed
 
 
 def linearized(
@@ -32,6 +38,11 @@ def linearized(
 ) -> "LinearizedPosterior":
     """Draws from the posterior of the model made linear about `params`, of any size.
 
+    Each draw minimises the linearised objective, with the prior's mean drawn from the prior and
+    with noise of the Fisher matrix's covariance added to the gradient. For a Gaussian likelihood
+    that is an exact draw. For any other it stays where the true likelihood is high, which a
+    Gaussian approximation does not.
+
     Memory is a few copies of the parameters for each draw, whatever the number of rows. A solve
     that does not converge raises `ValueError`; under `jit` or `vmap` it gives NaN.
 
@@ -46,6 +57,9 @@ def linearized(
         max_iterations: The most products with the Fisher matrix in one solve.
         progress: Whether to show a progress bar, which counts those products.
 
+    Returns:
+        The draws, to be read through `propagate` and `draws`.
+
     Examples:
         >>> from jaxobj import Normal, gaussian_prior, log_likelihood, map_objective
         >>> loglik = log_likelihood(lambda w, x: Normal(w * x, 1.0))
@@ -54,8 +68,9 @@ def linearized(
         >>> print("{:.2f} ± {:.1f}".format(*found.propagate(lambda w: w)))
         1.50 ± 0.7
     """
-    settings = as_settings(num_samples, batch_size, max_iterations, progress)
-    params, found = on_linear_model(_draw, objective, params, data, sample_weight, key, settings)
+    params = params_of(params)
+    settings = Settings(num_samples, batch_size, max_iterations, progress)
+    found = on_linear_model(_draw, objective, params, data, sample_weight, key, settings)
     mean, samples, effective = found
     return LinearizedPosterior(params, merged(mean, params), merged(samples, params), effective)
 
@@ -85,42 +100,43 @@ class LinearizedPosterior(Value):
         return _push(as_pytree(function, "function"), self)[1]
 
     def propagate(self, function: Callable[[PyTree], Any]) -> tuple[PyTree, PyTree]:
-        """The mean and the standard deviation of the linearised `function(params)`."""
+        """The linearised `function(params)` at the mode, and the spread of the draws about it."""
         value, draws = _push(as_pytree(function, "function"), self)
         return value, jax.tree.map(
             lambda x, y: jnp.square(y - x[None]).mean(0) ** 0.5, value, draws
         )
 
 
-def _draw(model: LinearModel, keys: Array) -> tuple[Any, dict[Fault, Array]]:
-    """A draw z solves (F + P)·z = b, where b has covariance F + P for the prior's precision P."""
-    one = jnp.ones((), model.precision.dtype)
-    (mode, arrived), scale = model.mode(model.start, one), model.scale(one)
-    fisher = model.fisher(mode, one)
+def _draw(model: LinearModel) -> tuple[Any, dict[Fault, Array]]:
+    """The mode, the draws, and the effective number of parameters."""
+    mode, found_mode = Perturbed(model, model.system(model.start, 1.0, 1.0)).newton(model.start)
+    system = model.system(mode, 1.0, 1.0)
+    shares, counted = model.effective_parameters(system, mode)
+    standard, noise = model.noise(mode, 1)
+    perturbed = Perturbed(model, system, noise + xp.sqrt(system.precision)[None] * standard)
+    draws, found = perturbed.newton(perturbed.lbfgs(xp.broadcast_to(mode.steps, noise.shape)))
+    model.bar.close(np.int32(0), shares.sum())
+    mean, samples = model.anchor + mode.steps[0], model.anchor[None] + draws.steps
+    result = model.batches.layout.unravel(mean), model.call(_unravel_each, samples), shares.sum()
+    return result, {Fault.UNSOLVED: ~(found_mode & counted & found)}
 
-    def draw(key: Array) -> tuple[Array, Array, Array]:
-        keys = jax.random.split(key)
-        own = jnp.where(model.flat, 0, jax.random.normal(keys[0], scale.shape, scale.dtype))
-        z, solved = model.solve(fisher, own + scale * model.batches.noise(mode, keys[1]))
-        return mode + scale * z, z @ fisher(z), solved
 
-    samples, effective, solved = jax.vmap(draw)(keys)
-    result = (
-        model.flat_objective.layout.unravel(mode),
-        jax.vmap(model.flat_objective.layout.unravel)(samples),
-        effective.mean(),
-    )
-    model.bar.close(jnp.int32(0), effective.mean())
-    return result, {Fault.UNSOLVED: ~(arrived & solved.all())}
+def _unravel_each(batches: Batches, samples: Array) -> PyTree:
+    return jax.vmap(batches.layout.unravel)(samples)
 
 
 @compiled
 def _push(
     function: Callable[[PyTree], Any], posterior: LinearizedPosterior
 ) -> tuple[PyTree, PyTree]:
-    def outputs(params: PyTree) -> PyTree:
-        return jax.tree.map(lambda x: as_float(x, "function's result"), function(params))
+    def floats(leaves: PyTree) -> tuple[PyTree, None]:
+        found = function(merged(leaves, posterior._anchor))
+        return jax.tree.map(lambda x: promote(as_float(x, "function's result")), found), None
+
+    def linear(params: PyTree) -> PyTree:
+        return jax.tree.map(jnp.add, value, push(jax.tree.map(jnp.subtract, params, start)))
 
     with exact_products():
-        linear = linearize(outputs, posterior._anchor)
-        return linear(posterior.mean), jax.vmap(linear)(trainable(posterior.samples))
+        start = jax.tree.map(promote, trainable(posterior._anchor))
+        value, push, _ = jacobian(floats, start)
+        return linear(trainable(posterior.mean)), jax.vmap(linear)(trainable(posterior.samples))

@@ -17,12 +17,13 @@ from jaxobj.distributions.classes import Classes
 from jaxobj.distributions.independent import Independent
 from jaxobj.information import kl_divergence
 
-Model = Callable[[Array], Distribution]
+Outputs = list[Array]
+Model = Callable[[Outputs], Distribution]
 Noise = Callable[[tuple[int, ...]], Array]
 """Draws independent numbers of mean 0 and variance 1."""
 
 
-def fisher_noise(model: Model, x: Array, weights: Array, noise: Noise) -> Array:
+def fisher_noise(model: Model, x: Outputs, weights: Array, noise: Noise) -> Outputs:
     """A draw for the model at `x`. `weights` has an entry for each observation."""
     q = jax.eval_shape(model, x)
     if isinstance(q, Independent):  # Its coordinates are observations of their own.
@@ -41,29 +42,29 @@ def _coordinates(q: Any) -> Distribution:
     return q.q
 
 
-def _of_classes(model: Callable[[Array], Any], x: Array, shape: tuple[int, ...]) -> Any:
+def _of_classes(model: Callable[[Outputs], Any], x: Outputs, shape: tuple[int, ...]) -> Any:
     """In the probabilities, the Fisher matrix is diag(1/p)."""
 
-    def features(x: Array) -> Array:
+    def features(x: Outputs) -> Array:
         probs = model(x).probs
         return jnp.broadcast_to(probs, (*shape, probs.shape[-1]))
 
     return features, lambda probs, noise: jnp.where(probs > 0, noise * lax.rsqrt(probs), 0)
 
 
-def _of_blocks(model: Model, x: Array, shape: tuple[int, ...]) -> Any:
+def _of_blocks(model: Model, x: Outputs, shape: tuple[int, ...]) -> Any:
     """In those of an observation's parameters that move, it is the KL's small Hessian."""
 
-    def leaves(x: Array) -> list[Array]:
+    def leaves(x: Outputs) -> list[Array]:
         return jax.tree.leaves(model(x).aligned(rank=len(shape)))
 
     q = model(x).aligned(rank=len(shape))
     fixed, structure = jax.tree.flatten(q)
-    reached = flow(jax.make_jaxpr(leaves)(x).jaxpr, [True])[0]
+    reached = flow(jax.make_jaxpr(leaves)(x).jaxpr, [True] * len(x))[0]
     events = {i: a.shape[len(shape) :] for i, a in enumerate(fixed) if reached[i] and is_float(a)}
     ends = np.cumsum([*map(math.prod, events.values())])
 
-    def features(x: Array) -> Array:
+    def features(x: Outputs) -> Array:
         found = leaves(x)
         parts = (jnp.broadcast_to(found[i], shape + event) for i, event in events.items())
         return jnp.concatenate([part.reshape(*shape, -1) for part in parts], -1)

@@ -1,0 +1,55 @@
+"""Why a result does not stand: an error if that is known now, and NaN if not."""
+
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxobj._core.checks import is_concrete
+from jaxobj._core.types import PyTree
+
+
+class Fault(enum.IntEnum):
+    """The first that applies is reported."""
+
+    COUPLED = enum.auto()
+    NOT_FINITE = enum.auto()
+    UNSOLVED = enum.auto()
+    NO_SIGNAL = enum.auto()
+    UNSETTLED = enum.auto()
+
+
+_MESSAGES = {
+    Fault.COUPLED: (
+        "The model must treat its rows independently, but a row's prediction depends on the other "
+        "rows of its batch, as under batch norm. Put the model in evaluation mode, and compute "
+        "lags, sums and centred columns before the call."
+    ),
+    Fault.NOT_FINITE: (
+        "The objective or its derivatives are not finite at params. Check the data for NaN and for "
+        "targets outside the support, or give such rows a sample_weight of 0."
+    ),
+    Fault.UNSOLVED: (
+        "The linearised model could not be solved. A leaf with no prior may be unbounded, as the "
+        "bias of a rare class is: give every leaf a prior. Or the model is too ill-conditioned. "
+        "Raise max_iterations, standardise the inputs, use a stronger prior, or turn on "
+        "jax_enable_x64."
+    ),
+    Fault.NO_SIGNAL: (
+        "The evidence keeps rising as the prior's scale falls to 0: the data give no reason to "
+        "move the parameters from the prior's mean. Keep them there, or check the labels."
+    ),
+    Fault.UNSETTLED: "The prior's scale did not settle. Start from another, or raise num_samples.",
+}
+
+
+def checked(result: PyTree, faults: dict[Fault, Any]) -> PyTree:
+    """The result, unless one of the faults applies."""
+    for fault, applies in sorted(faults.items()):
+        if not is_concrete(applies):
+            result = jax.tree.map(lambda x, applies=applies: jnp.where(applies, np.nan, x), result)
+        elif applies:
+            raise ValueError(_MESSAGES[fault])
+    return result
