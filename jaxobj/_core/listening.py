@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+import jax
 from jax import Array
 
 Listener = Callable[[Any, Any, Callable[[Any], Array]], Array]
@@ -33,4 +34,9 @@ def reported(q: Any, x: Any, log_prob: Callable[[Any], Array]) -> Array:
     if listener is None:
         return log_prob(x)
     with listening(None):  # A composed family's parts are not reported again.
-        return log_prob(x) if q.kink is None else listener(q, x, log_prob)
+        return log_prob(x) if _kink.eval_shape(q) is None else listener(q, x, log_prob)
+
+
+@jax.jit
+def _kink(q: Any) -> Any:
+    return q.kink

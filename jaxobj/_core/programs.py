@@ -26,6 +26,11 @@ _FINGERPRINTS: weakref.WeakKeyDictionary[Jaxpr, Hashable] = weakref.WeakKeyDicti
 evaluate = jax.core.eval_jaxpr  # pyright: ignore[reportAttributeAccessIssue]
 """`evaluate(jaxpr, captured, *inputs)` runs a program, and returns the list of its outputs."""
 
+transformation_level = (
+    getattr(jax.extend.core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state  # pyright: ignore[reportAttributeAccessIssue]
+)
+"""Its results are equal only within one `jit`, `vmap` or `grad`. JAX 0.10 moved it."""
+
 
 def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Jaxpr, list[Any], Any]:
     """The program of a new function, the arrays that it captures, and the shapes of its outputs.

@@ -5,6 +5,7 @@ import numpy as np
 from jaxobj._core.labels import bad_rows, blamed
 from jaxobj._solver.backend import Array
 from jaxobj._solver.flat import FlatObjective
+from jaxobj._solver.kinked.model import relax
 from jaxobj._solver.krylov import positive, pseudo_random
 from jaxobj._solver.problem import Problem
 from jaxobj._solver.stages import Report
@@ -33,7 +34,8 @@ def cause(problem: Problem, report: Report) -> str:
     if status == Status.NOT_FINITE and (found := not_finite_cause(problem, report.x)):
         return found
     names = name_entries(problem, report.blame)
-    is_kinked = status in (Status.STALLED, Status.OUT_OF_STEPS) and has_kink(problem, report.x)
+    smooth = relax(problem, report.relaxation)
+    is_kinked = status in (Status.STALLED, Status.OUT_OF_STEPS) and has_kink(smooth, report.x)
     return _BLAME[status].format(names) * bool(names) + _KINKS * is_kinked
 
 

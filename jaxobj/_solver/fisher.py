@@ -22,8 +22,10 @@ from jaxobj.information import kl_divergence
 
 
 def has_fisher(q: Any) -> bool:
-    """Whether this is a distribution of a family that has a closed-form KL."""
-    return isinstance(q, Distribution) and not isinstance(q, Empirical) and KL(q, q) is not None
+    """Whether this is a distribution whose family has a closed-form KL or a `fisher_form`."""
+    if not isinstance(q, Distribution) or isinstance(q, Empirical):
+        return False
+    return q.fisher_form() is not None or KL(q, q) is not None
 
 
 def local_divergence(model: Callable[[Any], Distribution], x: Any) -> Callable[[Any], Array]:
@@ -34,14 +36,14 @@ def local_divergence(model: Callable[[Any], Distribution], x: Any) -> Callable[[
         return trainable(q), q
 
     _, push, q = jacobian(floats, x)
-    divergence = _elementwise_divergence(q) if is_elementwise(q) else _divergence(q)
+    divergence = q.fisher_form() or (_elementwise_divergence if is_elementwise(q) else _divergence)(
+        q
+    )
     return lambda step: divergence(push(step))
 
 
 def _divergence(q: Distribution) -> Callable[[Distribution], Array]:
     """KL(q‖q + change), where the change is a tree like q's floating leaves."""
-    if (quadratic := q.fisher_form()) is not None:
-        return quadratic
     return lambda change: kl_divergence(q, merged(jax.tree.map(jnp.add, trainable(q), change), q))
 
 

@@ -140,11 +140,10 @@ def descend(
         return _Loop(stop, after.state, effort, record)
 
     first = problem.point(start)
-    worst, no = xp.full_like(first.value, np.inf), np.False_
+    worst = xp.full_like(first.value, np.inf)
     is_rough = (max_steps > steps) & first.finite & form.can_be_rough
-    unknown = Assessment(start, worst, no, start, worst, no, no)
     loop = _Loop(
-        Stop(first, form.init(first), unknown, steps, np.int32(RUNNING)),
+        Stop(first, form.init(first), Assessment.unknown(start), steps, np.int32(RUNNING)),
         method.init(first),
         select(is_rough, np.int32(Effort.ROUGH), np.int32(Effort.FULL)),
         _Record(worst, worst, worst),

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxobj._core.compilation import Program, inputs_of, under_jit
 from jaxobj._core.integers import refuse_integer_starts
+from jaxobj._core.listening import listening
 from jaxobj._core.programs import coarsest_eps, largest_array
 from jaxobj._core.trees import trainable
 from jaxobj._solver.backend import Array, stop_gradient, xp
@@ -49,12 +50,15 @@ class Problem:
         self.flat, self.size, self.dtype = flat, flat.layout.size, flat.layout.dtype
         self.on_host = not under_jit()
         self._programs: dict[Hashable, Program] = {}
+        self._kind: Hashable = None
         self._answers: dict[Hashable, Any] = {}
         self._inputs = inputs_of(flat)
-        self.start = flat.layout.ravel(self.receive(trainable(flat.initial_params)))
-        self.start = self.receive(self.start)
+        self.start = self.receive(flat.layout.ravel(self.receive(trainable(flat.initial_params))))
 
-        program = self.program(FlatObjective.value_and_grad, self.start)
+        heard = []
+        with listening(lambda q, x, log_prob: heard.append(True) or log_prob(x)):
+            program = self.program(FlatObjective.value_and_grad, self.start)
+        self.scores_kinked_family = bool(heard)
         self.is_plain = program.is_plain
         """False if the objective captures a value that a transformation is tracing."""
         self.eps = coarsest_eps(program.jaxpr, [*(False for _ in self._inputs), True])
@@ -111,20 +115,26 @@ class Problem:
             other.on_host, other._programs = False, {}
         return other
 
+    def variant(self, flat: FlatObjective) -> Self:
+        """Another objective of the same parameters. Programs are shared, by its tree structure."""
+        other = self.with_flat(flat)
+        other._kind = jax.tree.structure((flat.make_objective, flat.hyper))
+        return other
+
     def program(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Program:
         """`function(flat, *arguments, **options)`, traced the first time that it is asked for."""
-        key = function, jax.tree.structure(arguments), *options.items()
+        key = self._kind, function, jax.tree.structure(arguments), *options.items()
         if key not in self._programs:
             with exact_products():
                 bound = functools.partial(function, **options)
-                sent = self._send(arguments)
+                sent = self.send(arguments)
                 self._programs[key] = Program(bound, self.flat, *sent)
         return self._programs[key]
 
     def run(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """The results of that program, as JAX's arrays."""
         program = self.program(function, *arguments, **options)
-        return program([*self._inputs, *self._send(jax.tree.leaves(arguments))], self.optimized)
+        return program([*self._inputs, *self.send(jax.tree.leaves(arguments))], self.optimized)
 
     def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """The results of that program, as the methods use them."""
@@ -134,11 +144,11 @@ class Problem:
         """The answer to a question about types and shapes. Nothing is computed."""
 
         def note(flat: FlatObjective) -> None:
-            self._answers[question] = question(flat, jnp.zeros(self.size, self.dtype))
+            self._answers[self._kind, question] = question(flat, jnp.zeros(self.size, self.dtype))
 
-        if question not in self._answers:
+        if (self._kind, question) not in self._answers:
             Program(note, self.flat)
-        return self._answers[question]
+        return self._answers[self._kind, question]
 
     def linear_map(self, function: Callable[..., Product], x: Array, **options: Any) -> Product:
         """The linear function `function(flat, x)`, which must be a pytree of what it stores.
@@ -148,9 +158,13 @@ class Problem:
         stored, structure = jax.tree.flatten(self.run(function, x, **options))
         return lambda v: self.call(_apply, stored, v, structure=structure)
 
+    def rounded(self, x: Array) -> Array:
+        """`x` as the objective's dtype rounds it."""
+        return self.receive(self.send(x))
+
     def point(self, x: Array) -> Point:
-        """The value and the gradient, at `x` as the objective's dtype rounds it."""
-        x = self.receive(self._send(x))
+        """The value and the gradient."""
+        x = self.rounded(x)
         return Point(x, *self.call(FlatObjective.value_and_grad, x))
 
     def point_on_rounded_inputs(self, x: Array) -> Point:
@@ -192,7 +206,8 @@ class Problem:
         """The change in the L1 terms."""
         return 0.0 if self.region is None else self.region.change(old, new)
 
-    def _send(self, tree: Any) -> Any:
+    def send(self, tree: Any) -> Any:
+        """Arguments of the methods, as a program takes them."""
         return _cast_floats(tree, self.dtype) if self.on_host else tree
 
     def receive(self, tree: Any) -> Any:

@@ -10,11 +10,14 @@ from jax import lax
 
 from jaxobj._core.derivatives import with_slopes
 from jaxobj._core.progress import Progress
-from jaxobj._solver.backend import ZERO, Array, when, xp
+from jaxobj._solver.backend import ZERO, Array, first_that_holds, when, xp
 from jaxobj._solver.curvature import Curvature
 from jaxobj._solver.forms import DENSE_LIMIT, ConvexMatrix, Form, Matrix, Products, WorkingSet
-from jaxobj._solver.implicit import differentiable
+from jaxobj._solver.implicit import differentiable, refusing_derivatives
 from jaxobj._solver.inspection import Inspection
+from jaxobj._solver.kinked import rounds
+from jaxobj._solver.kinked.model import count_kinks, relax
+from jaxobj._solver.kinked.rows import Relaxation
 from jaxobj._solver.loop import Method, Stop, descend
 from jaxobj._solver.newton import Newton
 from jaxobj._solver.problem import Problem
@@ -27,6 +30,11 @@ MAX_STEPS = 20_000
 _WORKING_SETS = 256, 1024  # The first one's factorisation costs about a gradient of a wide problem.
 _COSTLY_SIZE, _COSTLY_WORK = 256, 1e8  # Above these parameters and rows·parameters², try products,
 _TRIAL_STEPS, _TRIAL_PRODUCTS = 20, 60  # until they have cost as much as the matrices would.
+_NO_DERIVATIVE = (
+    "A fit of a likelihood with kinks has no derivative here: its minimiser jumps, or stands "
+    "still, as the rows on the kinks change. Use a smooth family such as Huber or Logistic, or "
+    "compare fits with jax.vmap."
+)
 
 
 class Report(NamedTuple):
@@ -38,6 +46,7 @@ class Report(NamedTuple):
     status: Array
     blame: Array  # each coordinate's part in a failure
     diagonal: Array  # of the curvature
+    relaxation: Relaxation | None = None  # of a likelihood with kinks
 
 
 class Solver:
@@ -71,11 +80,13 @@ class Solver:
 
     def solve_with_derivatives(self) -> Report:
         """While tracing, `x` gets the minimiser's derivatives, or NaN ones if there is none."""
+        if isinstance(self.method, Newton) and count_kinks(self.problem):
+            return self._solve_kinked(refusing_derivatives(self.problem, _NO_DERIVATIVE))
         if self.problem.on_host:
             return self.solve(self.problem.start)
 
         def solve(start: Array) -> tuple[Array, Array]:
-            x, *figures, _, _ = self.solve(start)
+            x, *figures = self.solve(start)[:4]
             return x, jnp.stack([figure.astype(x.dtype) for figure in figures])
 
         x, figures = differentiable(self.problem, solve)
@@ -90,6 +101,21 @@ class Solver:
         status, blame = when(wanted, lambda: examine(at), (stop.status, xp.zeros_like(at.point.x)))
         residual = xp.where(status == Status.NOT_FINITE, np.inf, stop.assessment.residual)
         return Report(at.point.x, stop.steps, residual, status, blame, at.quadratic.diagonal)
+
+    def _solve_kinked(self, start: Array) -> Report:
+        model, stop = rounds.descend(self.problem, start, self.max_steps, self.tol, self.bar)
+        relaxation, matrix, downwards = model.stand_in()
+        form = Matrix(Curvature(relax(self.problem, relaxation), fisher=False))
+        report = self.judge(form, stop._replace(curvature=matrix))
+        is_converged = report.status == Status.CONVERGED
+        outcomes = {
+            Status.SADDLE: is_converged & downwards.any(),
+            Status.ILL_CONDITIONED: is_converged & model.scale_is_roundoff,
+        }
+        blame = xp.where(outcomes[Status.SADDLE], downwards, report.blame)
+        report = report._replace(status=first_that_holds(outcomes, report.status), blame=blame)
+        self.bar.close(report.steps, report.residual)
+        return report._replace(relaxation=model.relaxation())
 
     def _run_stage(self, form: Form, before: Report, max_steps: Array, is_last: bool) -> Report:
         stop = descend(self.method, form, before.x, before.steps, max_steps, self.tol, self.bar)

@@ -30,6 +30,12 @@ class Assessment(NamedTuple):
     step_is_negligible: Array
     is_located: Array  # The step is short, or it follows nothing but roundoff.
 
+    @classmethod
+    def unknown(cls, x: Array) -> "Assessment":
+        """What a loop holds before its first."""
+        worst, no = xp.full_like(x[0], np.inf), np.False_
+        return cls(x, worst, no, x, worst, no, no)
+
 
 def assess(problem: Problem, point: Point, quadratic: Quadratic, tol: Array) -> Assessment:
     """Measures the distance from stationarity.

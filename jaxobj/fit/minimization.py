@@ -18,6 +18,7 @@ from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._solver.causes import cause
 from jaxobj._solver.entry import Outcome, Task, run
 from jaxobj._solver.flat import Layout
+from jaxobj._solver.kinked.model import relax
 from jaxobj._solver.newton import Newton
 from jaxobj._solver.problem import Problem, default_tol
 from jaxobj._solver.stages import MAX_STEPS, Solver
@@ -39,19 +40,20 @@ def minimize(
     tol: ArrayLike | None = None,
     progress: bool = False,
 ) -> Solution:
-    """Runs to the minimiser of a scalar function, and says honestly whether it got there.
+    """Runs to the minimiser of a scalar function, and says whether it got there.
 
-    The default method is damped Newton: on the Fisher matrix if the objective was built from
-    `log_likelihood` and its family has a closed-form KL, and otherwise on the Hessian. L1 terms of
-    a jaxobj objective end in exact zeros, and a bound is met exactly.
+    The default method is damped Newton. A likelihood with kinks, such as `Laplace` or
+    `AsymmetricLaplace`, is solved exactly by an interior-point method. L1 terms of a jaxobj
+    objective end in exact zeros, and a bound is met exactly.
 
     A plain call works in float64, answers in the dtype of `params`, and warns if it does not
     converge. Under `jit`, `vmap` and `grad` the precision is the caller's. The solution is
     differentiable in the data, the bounds and the objective's own numbers; if the fit did not
-    converge, that derivative is NaN.
+    converge, that derivative is NaN. A fit of a likelihood with kinks has no derivative.
 
     Args:
-        objective: `objective(params, *data)`, twice differentiable apart from its L1 terms.
+        objective: `objective(params, *data)`, a scalar. It must be twice differentiable, apart
+            from its L1 terms and the kinks of jaxobj's families.
         params: The starting point, or an earlier `Solution`. Its floating-point leaves are fitted.
         *data: Arrays, pandas objects or trees of them.
         optimizer: An optax optimiser to use instead, with or without a line search.
@@ -61,6 +63,10 @@ def minimize(
         max_steps: By default 20,000.
         tol: The bound on `residual`; by default 2e-12 in float64 and 6e-6 in float32.
         progress: Whether to show a progress bar.
+
+    Returns:
+        A `Solution`. Its `params` have the structure of the start, and are the minimiser if it
+        has `converged`.
 
     Examples:
         >>> result = minimize(lambda w: jnp.cosh(w - 3.0), 0.0)
@@ -90,19 +96,22 @@ def minimize(
 
     def solve(problem: Problem) -> Outcome:
         report = Solver(problem, max_steps, tol, method, progress).solve_with_derivatives()
-        value = problem.value(report.x)
-        figures = value, report.steps, report.residual, report.status
-        dtypes = layout.dtype, integer, layout.dtype, integer
-        found = Solution(
-            layout.unravel(report.x), *(x.astype(t) for x, t in zip(figures, dtypes, strict=True))
+        value, residual = (
+            x.astype(layout.dtype) for x in (problem.value(report.x), report.residual)
         )
+        steps, status = report.steps.astype(integer), report.status.astype(integer)
+        found = Solution(layout.unravel(report.x), value, steps, residual, status)
         if not problem.on_host:
             return Outcome(found)
         found = jax.device_put(found)
         found.cause = cause(problem, report)
-        is_final = report.status in (Status.CONVERGED, Status.OUT_OF_STEPS)
         return Outcome(
-            found, report.x, report.diagonal, report.status == Status.CONVERGED, is_final
+            found,
+            report.x,
+            report.diagonal,
+            succeeded=status == Status.CONVERGED,
+            is_final=status == Status.OUT_OF_STEPS,
+            restate=lambda other: relax(other, report.relaxation),
         )
 
     fitted = run(solve, Task(function, params, data, sample_weight, bounds), (max_steps, tol))

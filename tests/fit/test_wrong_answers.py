@@ -106,14 +106,11 @@ def test_parameters_without_influence_at_the_start_are_named():
     assert found.status == Status.FLAT
 
 
-@pytest.mark.parametrize("name", ["Laplace noise", "pinball"])
 @pytest.mark.slow
-def test_a_kink_is_called_one(name):
-    def pinball(w, x, y):
+def test_a_kink_that_is_not_declared_is_called_one():
+    def objective(w, x, y):
         return jnp.maximum(0.3 * (y - x @ w), 0.7 * (x @ w - y)).mean()
 
-    noise = jaxobj.mle_objective(jaxobj.log_likelihood(lambda w, x: jaxobj.Laplace(x @ w, 1)))
-    objective = pinball if name == "pinball" else noise
     failure(objective, np.zeros(2), *engel(), match="kinks")
     assert under_jit(objective, np.zeros(2), *engel()).status in (
         Status.STALLED,

@@ -16,6 +16,7 @@ from jaxobj._solver.backend import (
     xp,
 )
 from jaxobj._solver.curvature import Curvature
+from jaxobj._solver.kinked.model import count_kinks
 from jaxobj._solver.krylov import pseudo_random
 from jaxobj._solver.problem import Point, Problem
 from jaxobj._solver.quadratic import Dense, ScaledHessian
@@ -40,6 +41,7 @@ class Fault(enum.IntEnum):
     NOT_A_MINIMUM = 3
     ONE_CLUSTER = 4
     COUPLED_ROWS = 5
+    KINKS = 6
 
 
 class Covariance(NamedTuple):
@@ -75,6 +77,7 @@ def covariance_at(problem: Problem, x: Array, fisher: bool, refined: bool = Fals
     at_minimum = _is_near_minimum(problem, fixed, fixed_root, roundoff)
     faults = {
         Fault.NOT_FINITE: ~(fixed.finite & xp.isfinite(matrix).all()),
+        Fault.KINKS: np.bool_(count_kinks(problem)),
         Fault.NOT_POSITIVE_DEFINITE: ~is_definite,
         Fault.NOT_A_MINIMUM: ~at_minimum | _is_on_plateau(problem, fixed, fixed_root, matrix),
     }

@@ -16,6 +16,10 @@ MOST_PARAMETERS = 5000
 
 _REFIT = "Pass fit.minimize(objective, params, *data).params, after checking that it converged"
 _MESSAGES = {
+    Fault.KINKS: (
+        "The likelihood has kinks, so its curvature at the minimum says nothing of the errors. "
+        "Bootstrap the fit, with jax.vmap over sample_weight, or use a smooth family such as Huber."
+    ),
     Fault.ONE_CLUSTER: (
         "Robust errors need at least two different clusters, or rows, that have weight: the scores "
         "of a single one add up to 0. Check groups and sample_weight."
