@@ -198,10 +198,12 @@ def _run(
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(state: Any, start: Array) -> tuple[Any, None]:
-        # A loop of unknown length would have no reverse mode, and so no second derivative.
-        # The branch also keeps XLA from storing a tile's constants outside the loop. Some versions
+        # A loop of unknown length would have no reverse mode, and so no second derivative. The
+        # branch also keeps JAX from storing a tile's constants outside the loop. Some versions
         # copy what goes through it, so the tokens' arrays do not; with its sides swapped, more do.
-        rows, each, sums = lax.cond(start >= longest, skip, add, state[1], start)
+        # Without weights XLA removes it, and a GPU does not wait for the host at each tile.
+        done = start != start if live is None else start >= longest
+        rows, each, sums = lax.cond(done, skip, add, state[1], start)
         each = jax.tree.map(lambda x, new: x.at[rows].set(new, mode="drop"), state[0], each)
         return (each, sums), None
 

@@ -1,5 +1,6 @@
 """The prior that AdamW's decoupled weight decay stands for."""
 
+import math
 from typing import Any
 
 import jax
@@ -105,9 +106,9 @@ def _require_injected(state: Any, **given: Any) -> None:
     for part in jax.tree.leaves(state, is_leaf=lambda x: hasattr(x, "hyperparams")):
         for name in given.keys() & getattr(part, "hyperparams", {}).keys():
             (held,) = jax.tree.leaves(part.hyperparams[name])
-            if is_concrete((held, given[name])) and not np.allclose(
-                *(np.asarray(x, held.dtype).astype(float) for x in (given[name], held)), 1e-6, 0
-            ):
+            if not is_concrete((held, given[name])):
+                continue
+            if not math.isclose(np.asarray(given[name], held.dtype), held, rel_tol=1e-6):
                 raise ValueError(
                     f"opt_state was made with {name}={float(held):.6g}, and not {given[name]}. "
                     f"Pass that as {name}=."

@@ -87,7 +87,7 @@ class Batches(NamedTuple):
         """The flat parameters at which the model is linearised."""
         return self.layout.ravel(trainable(self.params))
 
-    def count(self) -> Array:
+    def num_data(self) -> Array:
         """The total weight of the observations."""
         return total_weight(jnp.zeros(self.shape, self.layout.dtype), self.weights)
 

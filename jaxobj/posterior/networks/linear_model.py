@@ -89,8 +89,8 @@ def on_linear_model(
     whole_number(settings.num_samples, "num_samples", 1)
     whole_number(settings.max_iterations, "max_iterations", 1)
 
-    def run(*arguments: Any) -> tuple[PyTree, dict[Fault, Any]]:
-        model = LinearModel(*arguments, settings)
+    def run(batches: Batches, prior: Prior, key: Array, setup: Program) -> tuple[PyTree, dict[Fault, Any]]:
+        model = LinearModel(batches, prior, key, setup, settings)
         checked(None, model.faults)  # On the host these are known before the work starts.
         result, faults = function(model)
         return result, model.faults | faults
@@ -103,7 +103,7 @@ def on_linear_model(
             with jax.debug_nans(False):  # A trial step may well overflow.
                 result = checked(*run(*arguments, setup))
             return jax.tree.map(jnp.asarray, result)
-        result = checked(*compiled(lambda *x: run(*x, Program(_setup, *x[:2])))(*arguments))
+        result = checked(*compiled(lambda b, p, k: run(b, p, k, Program(_setup, b, p)))(*arguments))
     if settings.progress:
         jax.effects_barrier()
     return result
@@ -123,7 +123,7 @@ class LinearModel:
         self._is_small = self._on_host and work <= _SMALL_WORK
 
         found = self._receive(setup(inputs_of((batches, prior)), optimized=False))
-        self.anchor, self.center, self.precision, self.count, coupled = found
+        self.anchor, self.center, self.precision, self.num_data, coupled = found
         self.flat = self.precision == 0
         # Copies of the mode are cheaper than a second program, in a small model.
         copies = self.num_samples if self._is_small else 1
@@ -213,7 +213,7 @@ def _setup(batches: Batches, prior: Prior) -> tuple[Array, ...]:
     every = zip(prior.moments(batches.params) or (), floating(batches.params), strict=True)
     moments = [found or (None, None) for found, fitted in every if fitted]
     mean, precision = (batches.layout.spread([*x], 0) for x in zip(*moments, strict=True))
-    return batches.anchor, mean - batches.anchor, precision, batches.count(), batches.couples_rows()
+    return batches.anchor, mean - batches.anchor, precision, batches.num_data(), batches.couples_rows()
 
 
 def _orthonormal(_: Batches, sketch: Array) -> Array:

@@ -120,7 +120,7 @@ def _search(model: LinearModel, noisy: bool) -> tuple[tuple[Array, Array], dict[
 
     def best_weight(step: Array, effective: Array | float) -> Array:
         if not noisy:
-            return xp.ones_like(model.count)
+            return xp.ones_like(model.num_data)
         squares, entries = model.call(_squared_residuals, step)
         return (entries - effective) / squares
 
@@ -153,7 +153,7 @@ def _search(model: LinearModel, noisy: bool) -> tuple[tuple[Array, Array], dict[
     weight = best_weight(xp.where(model.flat, 0, model.center), 0.0)
     first = _Round(start, weight, zero, zero, model.start, zero, np.True_, ZERO)
     last = while_loop(unfinished, advance, first)
-    model.bar.close(np.int32(0), last.effective)
+    model.bar.close(ZERO, last.effective)
     faults = {
         Fault.UNSOLVED: ~last.solved,
         Fault.NO_SIGNAL: silenced(last),
@@ -182,4 +182,4 @@ def _squared_residuals(batches: Batches, step: Array) -> tuple[Array, Array]:
         y, loc, scale = jnp.broadcast_arrays(y.astype(step.dtype), q.loc, q.scale)
         return jnp.square((y - loc) / scale).sum(tuple(range(-len(event), 0)))
 
-    return batches.sum(squares, step).astype(step.dtype), entries[0] * batches.count()
+    return batches.sum(squares, step).astype(step.dtype), entries[0] * batches.num_data()
