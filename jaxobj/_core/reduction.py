@@ -27,6 +27,9 @@ def weighted_mean(
             gradient. Give each piece of a split batch the whole batch's count, and the pieces
             add up.
 
+    Returns:
+        A scalar, in float32 at least.
+
     Examples:
         >>> print(weighted_mean([1.0, 3.0, float("nan")], sample_weight=[1, 3, 0]))
         2.5

@@ -13,14 +13,14 @@ from jaxobj._core.branches import any_in_batch
 from jaxobj._core.derivatives import constant, refined, times
 from jaxobj._kernels.platform import for_next_pass
 from jaxobj._kernels.reductions import both_scales, log_total, plain_scales, row_sums
-from jaxobj._kernels.rows import Rows, Slope, finish, mean_of, slope_of_mean, statistics
+from jaxobj._kernels.rows import Gradient, Rows, finish, gradient_of_mean, mean_of, statistics
 from jaxobj._kernels.simplex import NEAR_TOP, ClassWeights, Scale, row_sum
 from jaxobj._special.deviance import magnitude
 from jaxobj._special.elementary import exp, expm1, larger, log_add_exp, softplus
 from jaxobj._special.series import SERIES_RADIUS, exp_tail
 
 _REACH = 3  # From this log-ratio on, a deviance barely magnifies the rounding of the weights.
-_MOST_CANCELLATION = 16  # A KL keeps five digits if it is at least this part of its sum.
+_MOST_CANCELLATION = 16  # A KL is accurate to 1e-5 unless its correction is this many times larger.
 
 
 class _Pair(NamedTuple):
@@ -60,8 +60,8 @@ def cross_entropy(p_rows: Rows, q_rows: Rows) -> Array:
     p, q, (pair, value, mean) = p_rows(), q_rows(), statistics(reduce, p_rows, q_rows)
     pair = _for_next_pass(pair)
     centred = costs(*constant((p, q)), pair) - mean
-    in_p = slope_of_mean(p, pair.p, -q.normalized()[1], centred)
-    return finish(value, pair.empty, pair.growth == jnp.inf, in_p, _slope_in_q(p, q, pair))
+    in_p = gradient_of_mean(p, pair.p, -q.normalized()[1], centred)
+    return finish(value, pair.empty, pair.growth == jnp.inf, in_p, _gradient_in_q(p, q, pair))
 
 
 def kl_divergence(p_rows: Rows, q_rows: Rows) -> Array:
@@ -89,7 +89,7 @@ def kl_divergence(p_rows: Rows, q_rows: Rows) -> Array:
         shift = jnp.log(other.total / own.total)
         shift = jnp.where(jnp.abs(shift) < 8 * jnp.finfo(shift.dtype).eps, 0, shift)
         value, error = sums(p, q, pair, shift)
-        # Only rows that differ by little more than their rounding take a second pass.
+        # A second pass is needed only if two rows differ by little more than their rounding.
         value = lax.cond(
             any_in_batch((error * error / 2 > _MOST_CANCELLATION * value).any()),
             lambda: sums(p_rows(), q_rows(), pair, shift + error)[0],
@@ -104,9 +104,9 @@ def kl_divergence(p_rows: Rows, q_rows: Rows) -> Array:
     gap = terms(own, other, pair, for_next_pass(shift))[0] - own.weights(pair.p.top) * error
     gap = jnp.where(pair.empty, 0, gap * (pair.p.inverse / (1 + error)))
     (probs, log_probs), centred = p.normalized(), costs(own, other, pair) - mean
-    in_p = slope_of_mean(p, pair.p, log_probs - q.normalized()[1], centred)
+    in_p = gradient_of_mean(p, pair.p, log_probs - q.normalized()[1], centred)
     return finish(
-        value, pair.empty, value == jnp.inf, in_p, (q.values, q.loss_slope(probs, gap, pair.q))
+        value, pair.empty, value == jnp.inf, in_p, (q.values, q.loss_gradient(probs, gap, pair.q))
     )
 
 
@@ -124,8 +124,8 @@ def js_divergence(p_rows: Rows, q_rows: Rows, weight: Array) -> Array:
     return finish(value, empty, False, in_p, in_q, in_weight)
 
 
-def _to_mixture(p_rows: Rows, q_rows: Rows, own: Array, other: Array) -> tuple[Array, Slope]:
-    """KL(p‖m) for m = own·p + other·q, which is −1 if a row is empty, and the JS's slope in p."""
+def _to_mixture(p_rows: Rows, q_rows: Rows, own: Array, other: Array) -> tuple[Array, Gradient]:
+    """KL(p‖m) for m = own·p + other·q, and the JS's gradient in p. An empty row gives −1."""
 
     def costs(p: ClassWeights, q: ClassWeights, pair: _Pair, own: Array, other: Array) -> Array:
         """log(p/m), less its value at p's top."""
@@ -153,9 +153,9 @@ def _to_mixture(p_rows: Rows, q_rows: Rows, own: Array, other: Array) -> tuple[A
     probs, log_probs = p.normalized()
     plain = log_probs - magnitude(own * probs + other * q.normalized()[0]).log
     centred = costs(*constant((p, q)), pair, *constant((own, other))) - mean
-    values, slope = slope_of_mean(p, pair.p, plain, centred)
+    values, gradient = gradient_of_mean(p, pair.p, plain, centred)
     value = refined(row_sum(probs * jnp.where(jnp.isfinite(plain), plain, 0)), value)
-    return jnp.where(pair.empty, -1, value), (values, own * slope)
+    return jnp.where(pair.empty, -1, value), (values, own * gradient)
 
 
 def _lift(u: Array, own: Array, other: Array) -> Array:
@@ -194,13 +194,13 @@ def _gaps(p: ClassWeights, q: ClassWeights, p_top: Array, q_top: Array) -> Array
     return jnp.where(jnp.abs(u) < SERIES_RADIUS, own * (u + exp_tail(u)), other - own)
 
 
-def _slope_in_q(p: ClassWeights, q: ClassWeights, pair: _Pair) -> Slope:
-    """The slope of −Σ p·log q. In the logits it is q − p."""
+def _gradient_in_q(p: ClassWeights, q: ClassWeights, pair: _Pair) -> Gradient:
+    """The gradient of −Σ p·log q. In the logits it is q − p."""
     own, other = constant((p, q))
     weights = own.weights(pair.p.top)
     close = (_gaps(own, other, pair.p.top, pair.q.top) - weights * pair.growth) * pair.q.inverse
     far = other.weights(pair.q.top) * pair.q.inverse - weights * pair.p.inverse
-    return q.values, q.loss_slope(p.normalized()[0], jnp.where(pair.close, close, far), pair.q)
+    return q.values, q.loss_gradient(p.normalized()[0], jnp.where(pair.close, close, far), pair.q)
 
 
 def _deviances(p: Array, q: Array, u: Array) -> tuple[Array, Array]:

@@ -37,7 +37,7 @@ def in_lanes(function: Callable[..., Any], shape: Shape, *arguments: Any) -> Any
     def lay_out(x: Array) -> Array:
         if x.size == 1:
             return x.reshape(1, 1)
-        x = jnp.broadcast_to(x, shape).ravel()  # A real entry pads it, and so adds no NaN slope.
+        x = jnp.broadcast_to(x, shape).ravel()  # A real entry pads it, and so adds no NaN gradient.
         x = lax.pad(x, constant(x[0]), [(0, rows * _WIDTH - size, 0)]).reshape(rows, _WIDTH)
         return lax.optimization_barrier(x)
 

@@ -1,4 +1,4 @@
-"""Many look-ups in one table, with a gradient that keeps its digits."""
+"""Many look-ups in one table, with an accurate gradient."""
 
 import math
 

@@ -34,7 +34,7 @@ def _narrow(hidden: Array, kernel: Array, wide_kernel: Array) -> Array:
 
 @functools.partial(_narrow.defjvp, symbolic_zeros=True)
 def _narrow_jvp(primals: tuple[Array, ...], tangents: tuple[Any, ...]) -> tuple[Array, Any]:
-    # The transposes keep the algorithm, which rounds the logits' slopes to bfloat16 on the way in.
+    # The transposes keep the algorithm, which first rounds the logits' gradients to bfloat16.
     narrowly = functools.partial(
         _product, precision=lax.DotAlgorithmPreset.BF16_BF16_F32, preferred_element_type=jnp.float32
     )

@@ -55,7 +55,7 @@ def scale_of(q: ClassWeights) -> Scale:
 
 
 def log_total(q: ClassWeights, scale: Scale) -> Array:
-    """The logarithm of the total, which keeps its digits when the top is nearly all of it."""
+    """The logarithm of the total, which is accurate even when the top is nearly all of it."""
     others = row_sum(jnp.where(q.values == scale.top, 0, q.weights(scale.top)))
     return jnp.log1p(jnp.where(jnp.abs(scale.total - 1) < 0.5, others, scale.total - 1))
 

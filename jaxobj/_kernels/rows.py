@@ -4,8 +4,8 @@ Reductions find a few statistics of each row, and the value comes from those. Th
 more elementwise pass, which repeats the exponentials and so stores nothing. Rows stay as they were
 given, in their own dtype and unmasked, until a pass reads them.
 
-Each slope is written twice: in a form that keeps its digits, from the statistics, and in a plain
-form that higher derivatives differentiate. XLA drops the second from a gradient.
+Each gradient is written twice: in an accurate form that uses the statistics, and in a plain form
+from which JAX derives the higher derivatives. XLA drops the plain form from a first derivative.
 
 A row with no possible class is NaN, and like an infinite row has zero gradient. A probability that
 underflows counts as 0.
@@ -25,7 +25,7 @@ from jaxobj._kernels.simplex import ClassWeights, Scale, row_sum
 Rows = Callable[[], ClassWeights]
 """Rows that are not yet read: a `jax.tree_util.Partial` of arrays that all have the rows' rank."""
 
-Slope = tuple[Array, Array]
+Gradient = tuple[Array, Array]
 
 
 def statistics(function: Callable[..., Result], *arguments: Rows | Array | None) -> Result:
@@ -40,8 +40,8 @@ def mean_of(costs: Array, p: ClassWeights, scale: Scale) -> Array:
     return row_sum(jnp.where(jnp.isfinite(costs), p.weights(scale.top) * costs, 0)) / scale.total
 
 
-def slope_of_mean(p: ClassWeights, scale: Scale, plain_costs: Array, centred: Array) -> Slope:
-    """The slope in `p` of Σ p·costs at fixed costs. It is 0 at a class whose cost is infinite.
+def gradient_of_mean(p: ClassWeights, scale: Scale, plain_costs: Array, centred: Array) -> Gradient:
+    """The gradient in `p` of Σ p·costs at fixed costs. It is 0 at a class whose cost is infinite.
 
     `centred` holds the costs less their mean, accurately. For a confident row that takes costs
     that are 0 at its top, so that the mean is a sum of small terms.
@@ -50,11 +50,11 @@ def slope_of_mean(p: ClassWeights, scale: Scale, plain_costs: Array, centred: Ar
     plain = jnp.where(finite, plain_costs, 0)
     plain -= row_sum(plain_probs * plain)
     probs = refined(plain_probs, constant(p).weights(scale.top) * scale.inverse)
-    return p.values, p.mean_slope(probs, jnp.where(finite, refined(plain, centred), 0), scale)
+    return p.values, p.mean_gradient(probs, jnp.where(finite, refined(plain, centred), 0), scale)
 
 
-def finish(value: Array, empty: Array, infinite: Array | bool, *slopes: Slope) -> Array:
-    """Joins a column of values to its slopes, which must be finite in every row."""
+def finish(value: Array, empty: Array, infinite: Array | bool, *gradients: Gradient) -> Array:
+    """Joins a column of values to its gradients, which must be finite in every row."""
     value = jnp.where(empty, jnp.nan, jnp.where(infinite, jnp.inf, value))
-    value = with_slopes(value[..., 0], *slopes)
+    value = with_slopes(value[..., 0], *gradients)
     return jnp.where((empty | infinite)[..., 0], constant(value), value)

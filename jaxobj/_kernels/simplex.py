@@ -1,7 +1,7 @@
 """Rows of class weights, held as logits or as unnormalised probabilities.
 
-Everything is measured against a row's largest entry, its top. The top then has weight exactly 1,
-and the sum of the other weights keeps its digits however small it is.
+Everything is measured against a row's largest entry, which is called its top. The top then has
+weight exactly 1, and the sum of the other weights is accurate however small it is.
 """
 
 import abc
@@ -54,19 +54,19 @@ class ClassWeights(Value, abc.ABC):
 
     @abc.abstractmethod
     def excess(self, top: Array) -> Array:
-        """`weights` − 1, with all its digits. Only for weights above `NEAR_TOP`."""
+        """`weights` − 1, without cancellation. Only for weights above `NEAR_TOP`."""
 
     @abc.abstractmethod
     def log_ratio(self, top: Array, other: "ClassWeights", other_top: Array) -> Array:
         """log(other's weights / own), accurate when they are close. Both are of one form."""
 
     @abc.abstractmethod
-    def loss_slope(self, target: Array, gap: Array, scale: Scale) -> Array:
-        """The slope of −Σ target·log(probs), given an accurate gap, probs − target."""
+    def loss_gradient(self, target: Array, gap: Array, scale: Scale) -> Array:
+        """The gradient of −Σ target·log(probs), given an accurate gap, probs − target."""
 
     @abc.abstractmethod
-    def mean_slope(self, probs: Array, centred: Array, scale: Scale) -> Array:
-        """The slope of Σ probs·costs at fixed costs, given the costs less their mean."""
+    def mean_gradient(self, probs: Array, centred: Array, scale: Scale) -> Array:
+        """The gradient of Σ probs·costs at fixed costs, given the costs less their mean."""
 
     @jax.jit
     def normalized(self) -> tuple[Array, Array]:
@@ -111,10 +111,10 @@ class Logits(ClassWeights):
         moved = difference(other.values, offset.high)
         return (rounded_here(moved.high - self.values) + moved.low) - offset.low
 
-    def loss_slope(self, target: Array, gap: Array, scale: Scale) -> Array:
+    def loss_gradient(self, target: Array, gap: Array, scale: Scale) -> Array:
         return refined(self.normalized()[0] - target, gap)
 
-    def mean_slope(self, probs: Array, centred: Array, scale: Scale) -> Array:
+    def mean_gradient(self, probs: Array, centred: Array, scale: Scale) -> Array:
         return probs * centred
 
 
@@ -145,12 +145,12 @@ class Probs(ClassWeights):
         gap = cross_difference(y, x_top, x, y_top)
         return log_ratio(magnitude(y * x_top), magnitude(x * y_top), gap)
 
-    def loss_slope(self, target: Array, gap: Array, scale: Scale) -> Array:
+    def loss_gradient(self, target: Array, gap: Array, scale: Scale) -> Array:
         at_zero = self._per_sum(scale)
         plain = at_zero - divide_or_zero(target, self.values)
         return refined(plain, jnp.where(self.values == 0, at_zero, gap / self.values))
 
-    def mean_slope(self, probs: Array, centred: Array, scale: Scale) -> Array:
+    def mean_gradient(self, probs: Array, centred: Array, scale: Scale) -> Array:
         return centred * self._per_sum(scale)
 
     def _per_sum(self, scale: Scale) -> Array:

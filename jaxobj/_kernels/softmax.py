@@ -12,7 +12,7 @@ from jaxobj._kernels.reductions import (
     scale_without,
     weights_without,
 )
-from jaxobj._kernels.rows import Rows, finish, mean_of, slope_of_mean, statistics
+from jaxobj._kernels.rows import Rows, finish, gradient_of_mean, mean_of, statistics
 from jaxobj._kernels.simplex import Scale, class_index, row_sum
 
 
@@ -41,14 +41,14 @@ def label_cross_entropy(
     log_total = jnp.log1p(others + (weight - 1))
     value, hit = log_total - log_weight, class_index(q.values) == labels
 
-    target, floor, at_hit, slopes = hit.astype(top.dtype), 0, 0, []
+    target, floor, at_hit, gradients = hit.astype(top.dtype), 0, 0, []
     if smoothing is not None:
         spread = jnp.ones_like(class_index(q.values), bool) if spread is None else spread
         share = 1 / jnp.maximum(row_sum(spread.astype(top.dtype)), 1)
         mean = share * sum_of_logs
         plain = row_sum(jnp.where(spread | hit, q.normalized()[1], 0) * (target - share))
         change = refined(plain, log_weight - mean)
-        slopes = [(smoothing, jnp.where(jnp.isfinite(change), change, 0))]
+        gradients = [(smoothing, jnp.where(jnp.isfinite(change), change, 0))]
         value = times(1 - smoothing, value) + times(smoothing, log_total - mean)
         floor, at_hit = jnp.where(spread, smoothing * share, 0), smoothing
         target = (1 - smoothing) * target + floor
@@ -57,8 +57,8 @@ def label_cross_entropy(
     probs = weights_without(constant(q), scale.top, inside) * scale.inverse
     gap = jnp.where(hit, at_hit - others * scale.inverse, probs) - floor
     infinite = (value == jnp.inf) | ((labels < 0) & (value == value))
-    slope = q.values, q.loss_slope(target, gap, scale)
-    return finish(value, scale.total == 0, infinite, slope, *slopes)
+    gradient = q.values, q.loss_gradient(target, gap, scale)
+    return finish(value, scale.total == 0, infinite, gradient, *gradients)
 
 
 def entropy(rows: Rows) -> Array:
@@ -72,8 +72,8 @@ def entropy(rows: Rows) -> Array:
     p, (scale, logarithm, mean) = rows(), statistics(reduce, rows)
     scale = for_next_pass(scale)
     centred = -constant(p).log_weights(scale.top) - mean
-    slope = slope_of_mean(p, scale, -p.normalized()[1], centred)
-    return finish(logarithm + mean, scale.total == 0, False, slope)
+    gradient = gradient_of_mean(p, scale, -p.normalized()[1], centred)
+    return finish(logarithm + mean, scale.total == 0, False, gradient)
 
 
 def log_normalizer(rows: Rows, unit: Array) -> Array:
@@ -89,9 +89,9 @@ def log_normalizer(rows: Rows, unit: Array) -> Array:
     q, (scale, logarithm) = rows(), statistics(reduce, rows)
     scale = for_next_pass(scale)
     probs = constant(q).weights(scale.top) * scale.inverse
-    slope = q.loss_slope(jnp.zeros_like(logarithm), probs, scale)
+    gradient = q.loss_gradient(jnp.zeros_like(logarithm), probs, scale)
     value = type(q)(scale.top).log_weights(unit) + logarithm
-    return -finish(-value, jnp.zeros_like(value, bool), scale.total == 0, (q.values, -slope))
+    return -finish(-value, jnp.zeros_like(value, bool), scale.total == 0, (q.values, -gradient))
 
 
 def first_top(rows: Rows) -> Array:

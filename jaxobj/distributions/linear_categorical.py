@@ -38,8 +38,8 @@ class LinearCategorical(Classes):
         kernel: The output matrix, of shape (features, classes).
         bias: Of shape (classes,).
         soft_cap: A number c, which maps each logit z to c·tanh(z/c).
-        where: True for the possible classes.
-        tile_size: The most tokens to a tile. A smaller one saves memory and costs time.
+        where: A mask that broadcasts to (..., classes), and is True for the possible classes.
+        tile_size: The largest number of tokens in a tile. A small one saves memory and costs time.
 
     Examples:
         >>> q = LinearCategorical(hidden=[[1.0, 2.0]], kernel=[[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]])

@@ -56,6 +56,9 @@ def streamed_mean(
         has_aux: Whether `function` also returns a tree of arrays with an entry for each token.
             They come back whole beside the mean, without a gradient, and are 0 at a zero weight.
 
+    Returns:
+        A scalar, or with `has_aux` the pair `(scalar, aux)`.
+
     Examples:
         >>> from jaxobj import LinearCategorical
         >>> head = LinearCategorical([[1.0, 2.0], [1.0, 0.0]], [[1.0, 0.0, 0.0], [0.0, 1.0, 0.0]])

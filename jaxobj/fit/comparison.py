@@ -50,6 +50,9 @@ def compare_weight_decay(
         recipe: `recipe(rate, mask)` returns an optax optimiser that decays the leaves in `mask`.
         steps: The number of full-batch steps.
 
+    Returns:
+        A `Comparison`, whose `distances` has shape (steps,).
+
     Examples:
         >>> from jaxobj import Normal, gaussian_prior
         >>> def coupled(rate, mask):

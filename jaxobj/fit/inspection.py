@@ -1,7 +1,7 @@
 """Finds out whether an optimiser that is handed a prior's gradient will end at the MAP.
 
-An optax optimiser is a pair of opaque functions, so this runs it on a miniature of the
-parameters, and looks at what it does.
+An optax optimiser is a pair of opaque functions, so this runs it on a tiny copy of the
+parameters and looks at its updates. The result can only lead to a refusal, never change a step.
 """
 
 import dataclasses
@@ -54,7 +54,7 @@ def refuse_unfit(optimizer: Any, params: PyTree, state: optax.OptState, kinked: 
 
 
 def _behaviour(optimizer: Any, params: PyTree) -> Behaviour:
-    # Masks go by a leaf's path and rank, so the miniature keeps both.
+    # Masks go by a leaf's path and rank, so the tiny copy keeps both.
     shapes = jax.tree.map(
         lambda x: np.ones((1,) * np.ndim(x), np.float32) if is_float(x) else None, params
     )

@@ -67,24 +67,24 @@ def train(
 ) -> Training:
     """Takes a fixed number of optax steps on a scalar function.
 
-    An MLE or MAP objective is stepped on per observation, as by `minibatch`, so a learning rate
-    suits any amount of data. Without `sample_weight` an observation is a row. Models with state,
-    such as batch statistics, belong in a loop of your own.
+    An MLE or MAP objective is divided by the number of observations, as by `minibatch`, so one
+    learning rate suits any amount of data. Without `sample_weight` an observation is a row. A model
+    with state, such as batch statistics, needs a loop of your own.
 
-    An objective that is not finite makes the parameters NaN. Where the data are the cause, as a
-    label outside the support is, a call outside `jit` raises.
+    An objective that is not finite makes the parameters NaN. If the data are the cause, as with a
+    label outside the support, a call outside `jit` raises instead.
 
     Args:
         objective: `objective(params, *data)`.
-        params: The starting point. Its floating-point leaves are trained, and come back, in
-            float32 at least. The Python floats of an Equinox module are settings, and stay.
-        *data: Arrays, pandas objects or trees of them, with rows on the first axis.
+        params: The starting point. Its floating-point leaves are trained and returned in float32
+            or wider. The Python floats of an Equinox module, such as a dropout rate, stay fixed.
+        *data: Arrays, columns, frames or trees of them, with rows on the first axis.
         optimizer: An optax optimiser. It gets the extra arguments of a line search, of SAM and
             of Sophia. `optax.lookahead`, which has two sets of parameters, is refused.
         steps: The number of steps.
         sample_weight: A weight for each observation.
-        batch_size: Rows to a step; by default all. The rows are shuffled anew each epoch, and a
-            batch that an epoch cannot fill is completed from the next.
+        batch_size: The rows in each step; by default all. The rows are shuffled in each epoch, and
+            an epoch's last batch is filled up from the next epoch.
         shuffle_key: The key for shuffling; by default `jax.random.key(0)`.
         key: If given, the objective gets a fresh `key=` at each step, as for dropout.
         opt_state: The state to resume from. With the same keys, two runs end as one long run does.
@@ -93,6 +93,9 @@ def train(
             SGD or `optax.MultiSteps`, needs it.
         has_aux: Whether a plain function returns `(value, aux)`. An objective knows that itself.
         progress: Whether to show a progress bar, with the data term.
+
+    Returns:
+        A `Training`, with the last parameters, the optimiser's state and each step's values.
 
     Examples:
         >>> result = train(lambda w: (w - 3.0) ** 2, 0.0, optimizer=optax.sgd(0.1), steps=100)

@@ -33,9 +33,10 @@ def kinked_update(
     kinks: Kinks,
     **extra: Any,
 ) -> tuple[PyTree, optax.OptState]:
-    """An optimiser's update for a smooth function, whose gradient is `grads`, plus the kinks.
+    """An optimiser's update for a smooth function plus L1 terms. `grads` is the smooth part's.
 
-    `value` and `value_fn` among the extra arguments are of the whole sum.
+    The optimiser gets the subgradient of least norm, and an entry that would cross its kink stops
+    there. The extra arguments `value` and `value_fn` include the L1 terms.
     """
     if any(kinks) and has_state(state, optax.contrib.ScheduleFreeState):
         raise ValueError(

@@ -43,11 +43,14 @@ def with_prior(
     outside.
 
     Args:
-        optimizer: A whole optax optimiser. `init` raises if it decays the weights itself, or sums
-            the gradients of several calls. It finds that out by a short trial, which needs
-            hyperparameters that are not being traced.
-        prior: The prior.
+        optimizer: A whole optax optimiser. `init` runs it on a tiny example, and raises if it
+            decays the weights itself or sums the gradients of several calls. That check is skipped
+            if its hyperparameters are being traced.
+        prior: Any prior, or a function that returns log p(params).
         num_data: The total weight of the whole data set: its rows, or its unmasked tokens.
+
+    Returns:
+        An optax optimiser, whose `update` needs the parameters.
 
     Examples:
         >>> optimizer = with_prior(optax.sgd(1.0), gaussian_prior(scale=0.5), num_data=100)
@@ -115,6 +118,13 @@ def to_l2_coefficient(prior: Prior, num_data: ArrayLike) -> Array:
     It is not `optax.adamw`'s `weight_decay`, for which see `implied_prior`. Only a zero-mean
     Gaussian of one scale has a λ.
 
+    Args:
+        prior: A `gaussian_prior` with mean 0 and one scale.
+        num_data: The total weight of the whole data set: its rows, or its unmasked tokens.
+
+    Returns:
+        The scalar λ.
+
     Examples:
         >>> print(f"{to_l2_coefficient(gaussian_prior(scale=0.5), num_data=100):.2f}")
         0.04
@@ -138,6 +148,14 @@ def to_l2_coefficient(prior: Prior, num_data: ArrayLike) -> Array:
 
 def from_l2_coefficient(value: ArrayLike, num_data: ArrayLike, *, select: Select = None) -> Prior:
     """The Gaussian prior that the weight decay `value`, beside a mean NLL, stands for.
+
+    Args:
+        value: The weight decay λ, which adds λ·w to the gradient of the mean NLL.
+        num_data: The total weight of the whole data set: its rows, or its unmasked tokens.
+        select: The leaves that decay, as for `gaussian_prior`.
+
+    Returns:
+        `gaussian_prior(precision=λ·num_data, select=select)`.
 
     Examples:
         >>> print(f"{from_l2_coefficient(0.04, num_data=100).precision:.1f}")

@@ -30,6 +30,10 @@ def map_objective(
         prior: `prior(params)` returns log p(params).
         has_aux: Whether `loglik` returns `(log_probs, aux)`.
 
+    Returns:
+        An objective: `objective(params, *data, sample_weight=None)` is a scalar to minimise, or
+        with `has_aux` the pair `(scalar, aux)`.
+
     Examples:
         >>> from jaxobj import Normal, gaussian_prior
         >>> objective = map_objective(
@@ -45,6 +49,13 @@ def map_objective(
 
 def mle_objective(loglik: Callable[..., Any], *, has_aux: bool = False) -> "LikelihoodObjective":
     """The negative log-likelihood, −Σ sample_weight·loglik: `map_objective` with a flat prior.
+
+    Args:
+        loglik: `loglik(params, *data)` returns one log-probability for each observation.
+        has_aux: Whether `loglik` returns `(log_probs, aux)`.
+
+    Returns:
+        An objective, to be called as that of `map_objective` is.
 
     Examples:
         >>> from jaxobj import Bernoulli

@@ -20,9 +20,17 @@ from jaxobj.information import self_information
 def nll(
     q: Any, x: ArrayLike, *, sample_weight: ArrayLike | None = None, count: ArrayLike | None = None
 ) -> Array:
-    """The mean of −q.log_prob(x), reduced as by `weighted_mean`.
+    """The mean negative log-likelihood: Σ sample_weight·(−q.log_prob(x)) / count.
 
-    `q` is any object with a `log_prob`.
+    Args:
+        q: A batch of distributions, or any other object with a `log_prob`.
+        x: The observations, of shape (*batch, *event).
+        sample_weight: Non-negative frequencies or a boolean mask, of shape (*batch). An observation
+            of zero weight may be NaN or outside the support.
+        count: The divisor; by default the total weight.
+
+    Returns:
+        A scalar, in float32 at least.
 
     Examples:
         >>> from jaxobj import Categorical
@@ -61,6 +69,9 @@ def mse(
             the result is the mean over all entries.
         sample_weight: Of shape (*observations), such as a (batch, time) mask.
         count: The divisor; by default the total weight.
+
+    Returns:
+        A scalar, in float32 at least.
 
     Examples:
         >>> print(mse([[1.0, 2.0], [0.0, 0.0]], [[0.0, 0.0], [0.0, 1.0]]))

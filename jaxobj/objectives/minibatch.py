@@ -22,13 +22,16 @@ def minibatch(objective: LikelihoodObjective, num_data: ArrayLike) -> "Minibatch
     This is the scale at which learning rates and weight decay are quoted. Call the result as
     `step_objective(params, *batch, sample_weight=None, count=None, **kwargs)`.
 
-    `count` divides the batch's weighted sum. With numeric weights it is required: pass the
-    expected weight of a batch. When a step is split over microbatches or shards, give each piece
-    the whole step's count. The pieces then add up, and the prior counts once.
+    The keyword `count` divides the batch's weighted sum. With numeric weights it is required: pass
+    the expected weight of a batch. When a step is split over microbatches or shards, give each
+    piece the whole step's count. The pieces then add up, and the prior counts once.
 
     Args:
         objective: From `mle_objective`, `map_objective` or `variational_objective`.
         num_data: The total weight of the whole data set: its rows, or its unmasked tokens.
+
+    Returns:
+        An objective whose mean over random batches is the whole objective divided by `num_data`.
 
     Examples:
         >>> from jaxobj import Normal, gaussian_prior, map_objective

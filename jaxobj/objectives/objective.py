@@ -29,7 +29,7 @@ class Terms(NamedTuple):
     penalty: Array
     """The part of a prior or penalty that depends on the parameters."""
     constant: Array
-    """The rest: a prior's normaliser, which for a network may dwarf the others."""
+    """The rest: a prior's normaliser, which for a network may be far larger than the others."""
 
     @property
     def total(self) -> Array:
@@ -42,8 +42,9 @@ class Objective(Value, abc.ABC):
 
     With `has_aux` it is `(scalar, aux)`. Other keywords go to the log-likelihood or loss.
 
-    A solver asks an objective what it offers, and a wrapper passes the answers on. One that has a
-    `likelihood` is, apart from its `kinks`,
+    The properties and methods below tell a solver about the objective's structure. A wrapper, such
+    as `minibatch`, passes them on. Apart from its L1 terms, which `kinks` describes, an objective
+    that has a `likelihood` equals
 
         scale(total weight) · Σ sample_weight · −likelihood.log_probs + regularizer(params).
     """
@@ -77,7 +78,7 @@ class Objective(Value, abc.ABC):
         return divide_or_zero(one, total_weight) if self.is_per_observation else one
 
     def regularizer(self, params: PyTree) -> Array | float:
-        """The smooth terms in which the data have no part."""
+        """The smooth terms that do not depend on the data."""
         return 0.0
 
     def __call__(
@@ -118,6 +119,7 @@ class Objective(Value, abc.ABC):
         """The terms and the auxiliary output. `smooth` leaves out those in `kinks`."""
 
     def kinks(self, params: PyTree) -> Kinks:
+        """The L1 term of each leaf of the parameters, or `None`."""
         return [None] * len(jax.tree.leaves(params))
 
     def _called(

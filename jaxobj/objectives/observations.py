@@ -16,7 +16,14 @@ from jaxobj.objectives.calls import split_aux
 def log_likelihood(model: Callable[..., Any]) -> "LogLikelihood":
     """Turns `model(params, *inputs) -> distribution` into `loglik(params, *inputs, y)`.
 
-    Solvers can then see the distribution, and so use the Fisher matrix.
+    `fit.minimize` and `posterior` can then see the distribution, and so use the Fisher matrix.
+
+    Args:
+        model: Returns a batch of distributions, one for each observation.
+
+    Returns:
+        A function that gives `model(params, *inputs).log_prob(y)`, for `map_objective` or
+        `mle_objective`.
 
     Examples:
         >>> from jaxobj import Poisson

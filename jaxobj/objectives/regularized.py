@@ -26,13 +26,17 @@ def regularized_objective(
     *,
     has_aux: bool = False,
 ) -> "RegularizedObjective":
-    """loss(params, *data) + alpha·penalty(params).
+    """A loss with a penalty: loss(params, *data) + alpha·penalty(params).
 
     Args:
         loss: Returns a scalar. It is handed `sample_weight` only when one is given.
         penalty: `l2_penalty()`, `l1_penalty()` or any function of the parameters.
         alpha: The weight of the penalty.
         has_aux: Whether `loss` returns `(scalar, aux)`. An objective knows that itself.
+
+    Returns:
+        An objective: `objective(params, *data, sample_weight=None)` is a scalar to minimise, or
+        with `has_aux` the pair `(scalar, aux)`.
 
     Examples:
         >>> from jaxobj import l2_penalty, mse

@@ -34,8 +34,8 @@ def variational_objective(
 
     Call it as `objective({"loc": params, "log_scale": like_params}, *data, key=key)`. It is summed
     over the data as a MAP objective is, so `minibatch` and `fit.train` scale it. Its negative
-    bounds log p(data) from below. The KL is exact for a Gaussian prior, and else is estimated from
-    the draws. A leaf that the prior leaves out counts at density 1.
+    bounds log p(data) from below. The KL is exact for a Gaussian prior, and is otherwise estimated
+    from the draws. A leaf that the prior does not select has a flat prior.
 
     Args:
         loglik: As for `map_objective`. If it takes `key=`, as for dropout, each draw of the
@@ -43,6 +43,9 @@ def variational_objective(
         prior: The prior over the model's parameters.
         num_samples: The draws of the parameters that each call averages over.
         has_aux: Whether `loglik` returns `(log_probs, aux)`. The first draw's aux is returned.
+
+    Returns:
+        An objective whose `terms` are the expected negative log-likelihood and the KL.
 
     Examples:
         >>> from jaxobj import gaussian_prior

@@ -42,7 +42,7 @@ def linearized(
     that is an exact draw. For any other it stays where the true likelihood is high, which a
     Gaussian approximation does not.
 
-    Memory is a few copies of the parameters for each draw, whatever the number of rows. A solve
+    Memory is about twenty copies of the parameters for each draw, for any number of rows. A solve
     that does not converge raises `ValueError`; under `jit` or `vmap` it gives NaN.
 
     Args:
@@ -50,11 +50,11 @@ def linearized(
         params: Where to expand, such as Adam's last point. It need not be a minimum.
         *data: All the data, with rows on the first axis.
         key: A random key.
-        num_samples: The draws. A spread from n of them is good to about 1/√(2n).
+        num_samples: The draws. A standard deviation from n has a relative error of 1/√(2n).
         sample_weight: A frequency for each observation.
-        batch_size: Rows at a time; by default 512.
-        max_iterations: The most products with the Fisher matrix in one solve.
-        progress: Whether to show a progress bar, which counts those products.
+        batch_size: The rows in memory at a time; by default 512.
+        max_iterations: The limit on the iterations of conjugate gradients in one solve.
+        progress: Whether to show a progress bar, which counts those iterations.
 
     Returns:
         The draws, to be read through `propagate` and `draws`.
@@ -95,11 +95,26 @@ class LinearizedPosterior(Value):
         return f"LinearizedPosterior(samples={count}, effective_parameters={effective})"
 
     def draws(self, function: Callable[[PyTree], Any]) -> PyTree:
-        """The linearised `function(params)` at each sample, on a new first axis."""
+        """The linearised `function(params)` at each sample.
+
+        Args:
+            function: Returns an array or a tree of them, such as the logits of new rows.
+
+        Returns:
+            The function's result, with a new first axis of length `num_samples`.
+        """
         return _push(as_pytree(function, "function"), self)[1]
 
     def propagate(self, function: Callable[[PyTree], Any]) -> tuple[PyTree, PyTree]:
-        """The linearised `function(params)` at the mode, and the spread of the draws about it."""
+        """The linearised `function(params)` with its error bars.
+
+        Args:
+            function: Returns an array or a tree of them, such as predictions for new rows.
+
+        Returns:
+            Its value at the mode, and the root mean square distance of the draws from that value.
+            Both have the shape of the function's result.
+        """
         value, draws = _push(as_pytree(function, "function"), self)
         return value, jax.tree.map(
             lambda x, y: jnp.square(y - x[None]).mean(0) ** 0.5, value, draws

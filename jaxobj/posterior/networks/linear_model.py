@@ -89,7 +89,9 @@ def on_linear_model(
     whole_number(settings.num_samples, "num_samples", 1)
     whole_number(settings.max_iterations, "max_iterations", 1)
 
-    def run(batches: Batches, prior: Prior, key: Array, setup: Program) -> tuple[PyTree, dict[Fault, Any]]:
+    def run(
+        batches: Batches, prior: Prior, key: Array, setup: Program
+    ) -> tuple[PyTree, dict[Fault, Any]]:
         model = LinearModel(batches, prior, key, setup, settings)
         checked(None, model.faults)  # On the host these are known before the work starts.
         result, faults = function(model)
@@ -213,7 +215,13 @@ def _setup(batches: Batches, prior: Prior) -> tuple[Array, ...]:
     every = zip(prior.moments(batches.params) or (), floating(batches.params), strict=True)
     moments = [found or (None, None) for found, fitted in every if fitted]
     mean, precision = (batches.layout.spread([*x], 0) for x in zip(*moments, strict=True))
-    return batches.anchor, mean - batches.anchor, precision, batches.num_data(), batches.couples_rows()
+    return (
+        batches.anchor,
+        mean - batches.anchor,
+        precision,
+        batches.num_data(),
+        batches.couples_rows(),
+    )
 
 
 def _orthonormal(_: Batches, sketch: Array) -> Array:

@@ -43,11 +43,14 @@ def tune_prior(
 ) -> Prior:
     """The objective's Gaussian prior, at the scale that maximises the linearised model's evidence.
 
-    All its scales are multiplied by one factor, and its mean and selection stay. The arguments and
+    The evidence is the probability of the data, with the weights integrated out. The arguments and
     failures are those of `linearized`. For the weight decay, see `fit.to_l2_coefficient`.
 
     The likelihood is taken as it is. If it is `Normal(f, 1.0)` only because the loss is a mean
     squared error, use `tune_prior_and_noise`.
+
+    Returns:
+        The prior, with every scale multiplied by the best factor.
 
     Examples:
         >>> from jaxobj import Normal, gaussian_prior, log_likelihood, map_objective
