@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-ALL = "dense step families information head language_model solver nist network"
+ALL = "dense step families tails information head language_model solver nist network"
 
 for name in sys.argv[1:] or ALL.split():
     subprocess.run([sys.executable, "-m", f"benchmarks.{name}"], check=True)

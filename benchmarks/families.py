@@ -54,6 +54,36 @@ FAMILIES: dict[str, tuple[Callable[..., np.ndarray], dict[str, Callable[..., Any
             "NumPyro": lambda z, y: numpyro.StudentT(4.0, z, 0.7, **UNCHECKED).log_prob(y),
         },
     ),
+    "AsymmetricLaplace": (
+        lambda rng: rng.laplace(size=SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.AsymmetricLaplace(z, 1.0, level=0.9).log_prob(y),
+            "bare loss": lambda z, y: np.log(0.09) - jnp.maximum(0.9 * (y - z), -0.1 * (y - z)),
+        },
+    ),
+    "Huber": (
+        lambda rng: rng.standard_t(4, SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.Huber(z, 1.0, delta=1.0).log_prob(y),
+            "optax": lambda z, y: -optax.huber_loss(z, y) - 1.0731,  # the log of its integral
+        },
+    ),
+    "Logistic": (
+        lambda rng: rng.logistic(size=SIZE),
+        {
+            "jaxobj": lambda z, y: jaxobj.Logistic(z, 0.5).log_prob(y),
+            "optax": lambda z, y: -2 * optax.log_cosh(z, y) - np.log(2),
+        },
+    ),
+    "Tweedie": (
+        lambda rng: rng.gamma(rng.poisson(1.0, SIZE)),
+        {
+            "jaxobj": lambda z, y: jaxobj.Tweedie(log_mean=z, dispersion=2.0, power=1.5).log_prob(
+                y
+            ),
+            "bare loss": lambda z, y: -(y * jnp.exp(-z / 2) + jnp.exp(z / 2)),
+        },
+    ),
     "Gamma": (
         lambda rng: rng.gamma(3.0, size=SIZE),
         {
@@ -185,6 +215,14 @@ def _shares(z: jax.Array) -> tuple[jax.Array, jax.Array]:
     return 8 * jax.nn.sigmoid(z), 8 * jax.nn.sigmoid(-z)
 
 
+def _gradient_after_value(function: Callable[..., Any]) -> Callable[..., Any]:
+    def both(*arguments: Any) -> Any:
+        value, gradient = jax.value_and_grad(function)(*arguments)
+        return jnp.isfinite(value), gradient
+
+    return both
+
+
 def main(names: list[str]) -> None:
     columns = "value and gradient: ms", "speed", "gradient alone: speed"
     heading("Families", "family", *columns, *(f"odd rows, {x}" for x in columns))
@@ -193,8 +231,10 @@ def main(names: list[str]) -> None:
         draw, log_probs = FAMILIES[family]
         y = jnp.asarray(draw(rng), jnp.float32)
         z, cells = jnp.asarray(rng.normal(size=y.shape), jnp.float32), []
+        # The bare Tweedie loss drops a term, so only the gradients can be compared.
+        both = _gradient_after_value if family == "Tweedie" else jax.value_and_grad
         for rows in (len(y), len(y) - 1):
-            seconds, speed = beside_fastest(log_probs, jax.value_and_grad, z[:rows], y[:rows])
+            seconds, speed = beside_fastest(log_probs, both, z[:rows], y[:rows])
             cells += [
                 ms(seconds),
                 speed,

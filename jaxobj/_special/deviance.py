@@ -89,4 +89,6 @@ def deviance(p: Array, q: Array, u: Array) -> Array:
 
 def exp_excess(u: Array, exp_u: Array | None = None) -> Array:
     """eᵘ − 1 − u. Pass `exp_u` if it is at hand: exp would magnify the rounding of a large u."""
-    return deviance(jnp.ones_like(u), exp(u) if exp_u is None else exp_u, u)
+    near = jnp.abs(u) < SERIES_RADIUS
+    far = (exp(u) if exp_u is None else exp_u) - 1 - u
+    return jnp.where(near, exp_tail(jnp.where(near, u, 0)), far)

@@ -4,9 +4,11 @@ Their rejection tests subtract numbers as large as the mean. Past `_LARGE`, a no
 its skew corrected is within 2e-6 of the distribution function, and takes their place.
 """
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from jaxobj._core.derivatives import constant, divide
 from jaxobj._core.types import Shape
@@ -21,7 +23,7 @@ def gamma(key: Array, concentration: Array, shape: Shape) -> Magnitude:
 
     Both are differentiable in the concentration.
     """
-    (first, second, third), a = jax.random.split(key, 3), concentration
+    (first, second, third), a = jax.random.split(_varying(key, concentration), 3), concentration
     small, sparse = a < _LARGE[a.dtype.name], a < 1
     # JAX's own derivative of a draw that underflows is too small. So below a concentration of 1,
     # take a draw of concentration + 1 times a uniform number to the power 1/concentration.
@@ -38,30 +40,58 @@ def gamma(key: Array, concentration: Array, shape: Shape) -> Magnitude:
 
 def poisson(key: Array, rate: Array, shape: Shape) -> Array:
     """Poisson counts, as floats."""
-    (first, second), rate = jax.random.split(key), constant(rate)
+    (first, second), rate = jax.random.split(_varying(key, rate)), constant(rate)
     small = rate < _LARGE["float32"]  # jax.random.poisson computes in float32 whatever it is given.
-    exact = jax.random.poisson(first, jnp.where(small, rate, 0), shape).astype(rate.dtype)
+    usable, sample = jnp.broadcast_to(jnp.where(small, rate, 0), shape), jax.random.poisson
+    if any((layout := jax.typeof(usable).sharding).spec):  # JAX 0.10's fails on an explicit mesh.
+        sample = jax.sharding.auto_axes(sample, out_sharding=layout)
+    exact = sample(first, usable).astype(rate.dtype)
     return jnp.where(small, exact, _skewed_count(second, rate, rate, 1, shape))
 
 
-def binomial(key: Array, trials: Array, chance: Array, shape: Shape) -> Array:
-    """Binomial counts, as floats, for a chance of at most ½."""
-    (first, second, third), (n, p) = jax.random.split(key, 3), constant((trials, chance))
-    mean = n * p
-    small = mean < _LARGE[mean.dtype.name]
-    # A count is how many of n uniforms lie below p. Only the `few` lowest can, but for a chance of
-    # 1e-20, and they are uniform below the next one, whose place is a beta draw.
-    few = jnp.minimum(n, jnp.ceil(mean + 10 * jnp.sqrt(mean) + 30))
-    below, above = gamma(first, jnp.stack([few + 1, jnp.maximum(n - few, 1)]), (2, *shape)).value
-    scaled = jnp.minimum(p * jnp.where(few < n, 1 + above / below, 1), 1)
-    few, scaled = jnp.where(small, few, 0), jnp.where(small, scaled, 0)
-    exact = jax.random.binomial(second, few, scaled, shape, p.dtype)
-    return jnp.where(small, exact, _skewed_count(third, mean, mean * (1 - p), 1 - 2 * p, shape))
+def binomial(
+    key: Array, trials: Array, chance: Array, log_mass: Callable[[Array], Array], shape: Shape
+) -> Array:
+    """Binomial counts, as floats, for a chance of at most ½ and the `log_mass` of a count.
+
+    This inverts the distribution function, outwards from the mode. `jax.random.binomial` loses
+    its digits at many trials, and fails on a mesh.
+    """
+    (first, second), (n, p) = jax.random.split(key), constant((trials, chance))
+    mean, odds = n * p, p / (1 - p)
+    small, mode = mean < _LARGE["float32"], jnp.floor((n + 1) * p)
+    top = jnp.where(small, exp(constant(log_mass(mode))), 1)
+    left = jax.random.uniform(first, shape, p.dtype) - top
+    zero = jnp.zeros_like(left)
+
+    def unfinished(state: tuple[Array, ...]) -> Array:
+        _, _, left, above, below = state
+        return ((left >= 0) & (above + below > 1e-3 * jnp.finfo(p.dtype).eps)).any()
+
+    def step(state: tuple[Array, ...]) -> tuple[Array, ...]:
+        distance, count, left, above, below = state
+        up, down = mode + distance, mode - distance
+        above *= odds * larger(n + 1 - up, 0) / up
+        below = jnp.where(down < 0, 0, below * (down + 1) / (odds * (n - down)))
+        count = jnp.where(
+            (left >= 0) & (left < above + below), jnp.where(left < above, up, down), count
+        )
+        return distance + 1, count, left - (above + below), above, below
+
+    start = jnp.ones((), p.dtype), mode + zero, left, top + zero, top + zero
+    exact = lax.while_loop(unfinished, step, start)[1]
+    return jnp.where(small, exact, _skewed_count(second, mean, mean * (1 - p), 1 - 2 * p, shape))
 
 
 def positive(x: Array) -> Array:
     """Lifts a draw that has underflowed to the least positive number, inside its support."""
     return larger(x, float(jnp.finfo(x.dtype).tiny))
+
+
+def _varying(key: Array, parameter: Array) -> Array:
+    """The same key. Under `shard_map`, a sampler needs it to vary where the parameter does."""
+    bits = jax.random.key_data(key) | jnp.zeros_like(parameter, jnp.uint32, ())
+    return jax.random.wrap_key_data(bits, impl=jax.random.key_impl(key))
 
 
 def _skewed_count(

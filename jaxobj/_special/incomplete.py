@@ -182,7 +182,10 @@ def _series(a: Array, x: Array, bx: Array) -> Array:
 
 
 def _loop(step: Callable[[Any, Any], Any], start: Any, inputs: Any, unroll: int = 1) -> Any:
-    """A fold whose gradient recomputes each step, and so stores few arrays."""
+    """A fold whose gradient recomputes each step, and so stores few arrays.
+
+    The step must not use `with_slopes`: JAX 0.10 forgets that rule here in a second derivative.
+    """
     step = jax.checkpoint(step, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
     return lax.scan(lambda *x: (step(*x), None), start, inputs, unroll=unroll)[0]
 

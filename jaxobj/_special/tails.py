@@ -119,18 +119,18 @@ def mills_ratio(t: Array) -> Array:
 def normal_quantile(level: Level) -> Array:
     """The quantile of the standard normal, also at a level that underflows."""
     depth = _normal_depth(level.mass, level.log_mass)
-    return jnp.where(level.lower, -depth, depth)
+    return depth * jnp.where(level.lower, -1, 1).astype(depth.dtype)
 
 
 @jax.custom_jvp
 def _normal_depth(mass: Array, log_mass: Array) -> Array:
     """The t at which 1 − Φ(t) is the mass."""
-    # Far out, two Newton steps on log(1 − Φ) from its asymptote are exact to rounding.
+    # In a tail, a few Newton steps on log(1 − Φ) from its asymptote are exact to rounding.
     t = jnp.sqrt(-2 * log_mass - jnp.log(-4 * math.pi * log_mass))
-    for _ in range(2):
+    for _ in range(4 if t.dtype == jnp.float64 else 3):
         ratio = mills_ratio(t)
         t += ratio * (jnp.log(ratio / _ROOT_2PI) - 0.5 * t * t - log_mass)
-    return jnp.where(log_mass < -60, t, -jax.scipy.special.ndtri(mass))
+    return jnp.where(mass < 0.05, t, math.sqrt(2) * jax.lax.erf_inv(1 - 2 * mass))
 
 
 @_normal_depth.defjvp

@@ -116,7 +116,8 @@ class Binomial(Trials):
 
     def draw(self, key: Array, shape: Shape) -> Array:
         n, (chance, flip) = constant(self._whole_trials()), self._coin.rarer()
-        count = draws.binomial(key, n, chance, shape)
+        rarer = Binomial(n, probs=chance)
+        count = draws.binomial(key, n, chance, rarer.log_density, shape)
         return smaller(jnp.where(flip, n - count, count), self._most())
 
     @property

@@ -12,12 +12,15 @@ from jaxobj._core.derivatives import constant
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._kernels import divergences, softmax
 from jaxobj._kernels.lookup import look_up
+from jaxobj._kernels.platform import is_sharded
 from jaxobj._kernels.rows import Rows
 from jaxobj._kernels.simplex import class_index, row_sum
 from jaxobj._special.mixing import log_mix
 from jaxobj._special.tails import Tails
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.registry import JS, register_cross_entropy, register_entropy, register_kl
+
+_FEW = 32  # Up to this many classes, a search by halving saves nothing.
 
 
 class Classes(Distribution):
@@ -133,8 +136,12 @@ class Classes(Distribution):
         weights = q.weights(q.top())
         # A parallel sum may creep up across an impossible class, which could then be drawn.
         below = lax.cummax(jnp.where(weights == 0, 0, weights.cumsum(-1)), weights.ndim - 1)
-        find = jnp.vectorize(jnp.searchsorted, signature="(k),()->()")
-        return jnp.where(below[..., -1] > 0, find(below, share * below[..., -1]), -1)
+        target = share * below[..., -1]
+        if is_sharded(below) or self.num_classes <= _FEW or share.shape == below.shape[:-1]:
+            found = (below < target[..., None]).sum(-1, dtype=jnp.int32)  # One pass, and no loop.
+        else:
+            found = jnp.vectorize(jnp.searchsorted, signature="(k),()->()")(below, target)
+        return jnp.where(below[..., -1] > 0, found, -1)
 
     def _cast(self, x: Array, dtype: np.dtype) -> Array:
         return jnp.asarray(x)  # The kernels widen a tile at a time.

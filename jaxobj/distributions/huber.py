@@ -80,8 +80,11 @@ class Huber(LocationScale):
         outer = t > delta
         log_mass += jnp.log1p(-exp(jnp.where(outer, -1, log_extra - log_mass)))
         mass = level.mass - (1 - 2 * level.mass) * exp(log_extra)
-        middle = Level(level.lower, jnp.where(outer, 0.5, mass), jnp.where(outer, -1, log_mass))
-        return jnp.where(outer, jnp.where(level.lower, -t, t), normal_quantile(middle))
+        middle = Level(
+            jnp.zeros_like(outer), jnp.where(outer, 0.5, mass), jnp.where(outer, -1, log_mass)
+        )
+        t = jnp.where(outer, t, normal_quantile(middle))
+        return t * jnp.where(level.lower, -1, 1).astype(t.dtype)
 
     def fisher_form(self) -> Callable[[Self], Array]:
         q = self.aligned()

@@ -13,6 +13,7 @@ from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._special.deviance import (
     Magnitude,
     deviance,
+    exp_excess,
     given_magnitude,
     log_ratio,
     magnitude,
@@ -148,7 +149,9 @@ def _log_series(count: Magnitude, shape: Array) -> Array:
         j, offset = jnp.where(present, j, 1), jnp.where(present, offset, 0)
         close = jnp.abs(offset) < 0.5 * j
         u = jnp.where(close, jnp.log1p(-jnp.where(close, offset, 0) / j), count.log - jnp.log(j))
-        value = -(1 + shape) * deviance(j, m, u) - stirling_error(j) - stirling_error(j * shape)
+        value = (
+            -(1 + shape) * j * exp_excess(u, m / j) - stirling_error(j) - stirling_error(j * shape)
+        )
         return jnp.where(present, value, -jnp.inf)
 
     largest = jnp.maximum(log_term(nearest, 0.0), log_term(nearest + 1, 0.0))

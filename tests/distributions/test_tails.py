@@ -39,7 +39,7 @@ def test_tails_intervals_and_quantiles_match_scipy_up_to_the_edges(family):
 
     values, twin = list(family.p.values()), family.scipy(*map(np.array, family.p.values()))
     x = np.float32([-inf, -0.5, 0, 0.25, 0.28125, 1, 1, 2.5, 7, inf, nan])
-    levels = np.float32([0, 0.02, 0.4, 0.9, 1, nan, 2])
+    levels = np.float32([0, 0.02, 0.41, 0.9, 1, nan, 2])
     below, above, between, points = map(np.asarray, results(values, x, levels))
     want = np.array([0, *(twin.cdf(float(point)) for point in x[1:-2]), 1, nan])
     for got, true in ((below, want), (above, 1 - want), (between, np.diff(want))):
