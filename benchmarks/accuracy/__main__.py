@@ -1,7 +1,8 @@
-"""Prints every library's worst float32 errors as Markdown, and draws the figure for the docs."""
+"""Writes the page of every library's worst float32 errors, and draws its figure."""
 
 import argparse
 import importlib.metadata
+import platform
 from pathlib import Path
 
 import jax
@@ -12,7 +13,7 @@ from benchmarks.accuracy.cases import CASES, Case
 from benchmarks.accuracy.measure import TOLERANCES, Errors, errors, truth
 from benchmarks.accuracy.peers import PEERS
 
-FIGURE = Path(__file__).parents[2] / "docs" / "figures" / "accuracy.png"
+DOCS = Path(__file__).parents[2] / "docs"
 STYLES = {
     "jaxobj": ("o", "black"),
     "optax": ("s", "#E69F00"),
@@ -20,37 +21,56 @@ STYLES = {
     "distrax": ("^", "#0072B2"),
     "NumPyro": ("v", "#CC79A7"),
 }
+PAGE = """# Accuracy: results
+
+`make accuracy` writes this page. [Accuracy](accuracy.md) has the rule, the method and the limits.
+
+Measured in float32 on the device {device}, with {versions}.
+Each case has {count} inputs, and each library is scored on the cases that it offers.
+
+{summary}
+
+Each cell below is the worst error of the value / of the gradient. ∞ is a NaN or a wrong infinity.
+
+{rows}
+"""
 Results = dict[str, dict[str, Errors]]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--count", type=int, default=200, help="inputs for each case")
-    parser.add_argument("--figure", type=Path, default=FIGURE, help="where to save the figure")
+    parser.add_argument("--docs", type=Path, default=DOCS, help="where to write")
     options = parser.parse_args()
 
-    packages = ("jax", "optax", "distrax", "numpyro")
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages)
-    print(f"{versions}, on {jax.default_backend()}; {options.count} inputs for each case.")
-    print("Worst error of the value / of the gradient. ∞ is a NaN or a wrong infinity.\n")
-    print(_line("case", *STYLES), _line(*["---"] * (1 + len(STYLES))), sep="\n")
     results: Results = {}
+    rows = [_line("case", *STYLES), _line(*["---"] * (1 + len(STYLES)))]
     for case in CASES:
         row = results[case.name] = _measure(case, options.count)
-        print(_line(case.name, *(_worst(row.get(library)) for library in STYLES)), flush=True)
+        rows.append(_line(case.name, *(_worst(row.get(library)) for library in STYLES)))
+        print(rows[-1], flush=True)
 
-    print("\n" + _line("library", "inputs", "values within 1e-5", "gradients within 1e-4"))
-    print(_line(*["---"] * 4))
+    summary = [
+        _line("library", "inputs", "values within 1e-5", "gradients within 1e-4"),
+        _line(*["---"] * 4),
+    ]
     for library in STYLES:
         found = np.hstack([row[library] for row in results.values() if library in row])
-        shares = [
-            np.mean(x <= bound) for x, bound in zip(found, TOLERANCES["float32"], strict=True)
-        ]
-        print(_line(library, str(found.shape[1]), *(f"{share:.2%}" for share in shares)))
+        shares = np.mean(TOLERANCES["float32"] >= found.T, 0)
+        summary.append(_line(library, str(found.shape[1]), *(f"{share:.2%}" for share in shares)))
+    print("", *summary, sep="\n")
 
-    options.figure.parent.mkdir(parents=True, exist_ok=True)
-    _draw(results, options.count).savefig(options.figure, dpi=110)
-    print(f"\nSaved {options.figure}")
+    packages = ("jax", "optax", "distrax", "numpyro")
+    page = PAGE.format(
+        versions=", ".join(f"{name} {importlib.metadata.version(name)}" for name in packages),
+        device=f"{jax.devices()[0].device_kind} ({platform.machine()})",
+        count=options.count,
+        summary="\n".join(summary),
+        rows="\n".join(rows),
+    )
+    (options.docs / "figures").mkdir(parents=True, exist_ok=True)
+    (options.docs / "accuracy-results.md").write_text(page, encoding="utf-8")
+    _draw(results, options.count).savefig(options.docs / "figures" / "accuracy.png", dpi=110)
 
 
 def _measure(case: Case, count: int) -> dict[str, Errors]:

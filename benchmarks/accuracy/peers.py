@@ -89,6 +89,13 @@ _STATS: Functions = {
     "Dirichlet log_prob": lambda a, x: stats.dirichlet.logpdf(x, a),
     "Normal(scale) log_cdf": lambda m, s, x: stats.norm.logcdf(x, m, s),
     "Normal(scale) log_survival": lambda m, s, x: stats.norm.logsf(x, m, s),
+    "Gamma log_cdf": lambda a, rate, x: stats.gamma.logcdf(x, a, scale=1 / rate),
+    "Gamma log_survival": lambda a, rate, x: stats.gamma.logsf(x, a, scale=1 / rate),
+    "Poisson(rate) log_cdf": lambda rate, k: jnp.log(stats.poisson.cdf(k, rate)),
+    "Logistic log_prob": lambda p, x: stats.logistic.logpdf(x, p[0], p[1]),
+    "Truncated Normal log_prob": lambda p, x: stats.truncnorm.logpdf(
+        x, (p[2] - p[0]) / p[1], (p[3] - p[0]) / p[1], p[0], p[1]
+    ),
     "Censored log_prob": lambda m, s, x: stats.norm.logcdf(x, m, s),
     "mutual information": _mutual_information,
     "conditional entropy": lambda table: _entropy(table) - _entropy(table.sum(1)),

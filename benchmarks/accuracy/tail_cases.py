@@ -157,7 +157,11 @@ def _pinball_pair(rng: Generator) -> draw.Inputs:
 
 
 def _claims(rng: Generator) -> draw.Inputs:
-    power, mean, count = rng.uniform(1.02, 1.98), draw.decades(rng, -3, 6), draw.decades(rng, -3, 5)
+    power, mean, count = (
+        rng.uniform(1.02, 1.98),
+        draw.decades(rng, -3, 6),
+        draw.decades(rng, -3, rng.choice([2, 2, 5])),
+    )
     dispersion, shape = mean ** (2 - power) / (count * (2 - power)), (2 - power) / (power - 1)
     y = rng.gamma(max(rng.poisson(count), rng.integers(2)) * shape) * mean / (count * shape)
     return mean, dispersion, power, y * rng.choice([1, draw.decades(rng, -1, 0.3)]) * (y > 1e-25)
@@ -170,18 +174,15 @@ def _squashed(rng: Generator) -> tuple[Any, ...]:
 
 
 def _truncated_normal(rng: Generator) -> draw.Inputs:
-    lower, width = rng.uniform(-5, 5), draw.decades(rng, -3, 1)
-    return (
-        np.array([rng.normal(), rng.uniform(0.7, 2)]),
-        lower,
-        lower + width,
-        lower + width * rng.uniform(0.1, 0.9),
-    )
+    lower = rng.choice([rng.uniform(-5, 5), draw.signed(rng, 0, 3)])
+    width = draw.decades(rng, -2.5, 1)
+    parameters = np.array([rng.normal(), rng.uniform(0.7, 2), lower, lower + width])
+    return parameters, lower + width * rng.uniform(0.1, 0.9)
 
 
-def _truncated(p: Any, lower: Any, upper: Any, x: Any) -> Any:
-    ends = (tails.normal((end - p[0]) / p[1]) for end in (lower, upper))
-    return exact.normal(*p, x) - tails.log_between(*ends)
+def _truncated(p: Any, x: Any) -> Any:
+    ends = (tails.normal((end - p[0]) / p[1]) for end in p[2:])
+    return exact.normal(*p[:2], x) - tails.log_between(*ends)
 
 
 def _positive_count(rng: Generator) -> draw.Inputs:
@@ -310,10 +311,10 @@ TAIL_CASES = [
     ),
     Case(
         "Truncated Normal log_prob",
-        lambda p, a, b, x: jaxobj.Truncated(jaxobj.Normal(*p), lower=a, upper=b).log_prob(x),
+        lambda p, x: jaxobj.Truncated(jaxobj.Normal(*p[:2]), lower=p[2], upper=p[3]).log_prob(x),
         _truncated,
         _truncated_normal,
-        (0, 1, 2),
+        (0,),
         1,
     ),
     Case(

@@ -1,11 +1,10 @@
-"""Tails and series in mpmath, by continued fractions and plain sums. jaxobj uses neither."""
+"""Tails in mpmath, by continued fractions, which jaxobj does not use; and the robust losses."""
 
 import itertools
 from collections.abc import Callable
 
 from mpmath import mp
 
-from benchmarks.accuracy import oracles as exact
 from benchmarks.accuracy.oracles import Number
 
 Masses = tuple[Number, Number]
@@ -98,8 +97,9 @@ def tweedie(mean: Number, dispersion: Number, power: Number, y: Number) -> Numbe
     peak = y ** (2 - power) / (dispersion * (2 - power))
     reach, inverse = 12 * mp.sqrt(peak * (power - 1)) + 30, shape * rate / mean
     counts = range(max(1, int(peak - reach)), int(peak + reach))
-    terms = (exact.poisson(rate, j) + exact.gamma(j * shape, inverse, y) for j in counts)
-    return mp.log(mp.fsum(map(mp.exp, terms)))
+    growth = mp.log(rate) + shape * mp.log(inverse * y)
+    terms = (j * growth - mp.loggamma(j + 1) - mp.loggamma(j * shape) for j in counts)
+    return mp.log(mp.fsum(map(mp.exp, terms)) / y) - rate - inverse * y
 
 
 def _fraction(start: Number, term: Callable[[int], tuple[Number, Number]]) -> Number:

@@ -8,6 +8,8 @@ NaN from `jnp.maximum` and `jnp.minimum`, which would give an invalid parameter 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxobj._special.series import log1p_of_fraction
+
 
 def exp(x: Array) -> Array:
     """eˣ, of a floating-point array."""
@@ -22,7 +24,7 @@ def expm1(x: Array) -> Array:
 def softplus(x: Array) -> Array:
     """log(1 + eˣ)."""
     # `where` picks one smooth branch at 0, where abs and maximum have a kink.
-    return jnp.where(x > 0, x, 0) + jnp.log1p(exp(jnp.where(x > 0, -x, x)))
+    return jnp.where(x > 0, x, 0) + log1p_of_fraction(exp(jnp.where(x > 0, -x, x)))
 
 
 def log_add_exp(a: Array, b: Array) -> Array:

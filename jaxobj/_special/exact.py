@@ -53,6 +53,12 @@ class Pair(NamedTuple):
         high, low = log_pair(self.high)
         return Pair(high, low + self.low / self.high)
 
+    def stored(self) -> "Pair":
+        """The same pair, computed once."""
+        # On a CPU, XLA repeats a chain of cheap operations in each use, but stores a quotient.
+        one = lax.optimization_barrier(jnp.ones((), self.high.dtype))
+        return Pair(self.high / one, self.low / one)
+
     def where(self, mask: Array, other: "Pair") -> "Pair":
         """This pair where the mask is True, and else the other."""
         return Pair(jnp.where(mask, self.high, other.high), jnp.where(mask, self.low, other.low))

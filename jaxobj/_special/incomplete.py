@@ -26,8 +26,9 @@ from jaxobj._special.series import gauss_rule
 from jaxobj._special.stirling import HALF_LOG_2PI, stirling_error
 from jaxobj._special.tails import Tails
 
-_STEPS = {"float32": 20, "float64": 48}  # Nodes of the rule, and terms of a series in x ≤ ½.
-_DEPTH = {"float32": 18.0, "float64": 38.0}  # The integral ends where φ reaches this.
+_NODES = {"float32": 16, "float64": 54}
+_TERMS = {"float32": 20, "float64": 48}  # Enough for a series in x ≤ ½.
+_DEPTH = {"float32": 17.0, "float64": 38.0}  # The integral ends where φ reaches this.
 
 
 @jax.jit(static_argnames="small_shapes")
@@ -37,6 +38,7 @@ def gamma_tails(a: Pair, x: Pair, log_x: Array, small_shapes: bool = True) -> Ta
     `x` has no derivative and may have underflowed; `log_x` carries the derivative. Without
     `small_shapes`, the shape must be at least 1.
     """
+    x = constant(x).stored()
     deviance, log_ratio = _deviance(a, x, log_x - jnp.log(a.high))
     excess = constant(a).minus(constant(x)).high
     a, point = a.high, refined(exp(log_x), x.high)
@@ -69,10 +71,11 @@ def beta_tails(
     The `odds` have no derivative and one may have underflowed; their logarithm `logit` carries the
     derivative. Without `small_shapes`, both shapes must be at least 1.
     """
-    (fixed_a, fixed_b, (own, other)), split = constant((a, b, odds)), coin(logit, None)
-    total, size = own.plus(other), fixed_a.plus(fixed_b)
-    shares = own.over(total), other.over(total)
-    wins, losses = (size.times(share) for share in shares)
+    fixed_a, fixed_b, own, other = (x.stored() for x in constant((a, b, *odds)))
+    split = coin(logit, None)
+    total, size = own.plus(other).stored(), fixed_a.plus(fixed_b)
+    shares = own.over(total).stored(), other.over(total).stored()
+    wins, losses = (size.times(share).stored() for share in shares)
     a, b, n = a.high, b.high, a.high + b.high
     log_x, log_y = split.success.log, split.failure.log
     first, up = _deviance(fixed_a, wins, jnp.log(n) + log_x - jnp.log(a))
@@ -98,7 +101,9 @@ def beta_tails(
     )
 
     def exponent(u: Array, rate: Array, n: Array, x: Array, y: Array) -> Array:
-        return rate * u + n * jnp.log1p(y * exp_excess(x * u) + x * exp_excess(-y * u))
+        w = y * exp_excess(x * u) + x * exp_excess(-y * u)
+        whole = rounded_here(1 + w)  # This and what it has lost are a cheaper log1p.
+        return rate * u + n * (jnp.log(whole) + constant((w - (whole - 1)) / whole))
 
     integral = _integral(exponent, jnp.where(series, 1, rate), n * x * y, n, x, y)
     log_series = None
@@ -137,14 +142,13 @@ def _tails(
 def _deviance(k: Pair, mean: Pair, log_ratio: Array) -> tuple[Pair, Array]:
     """k·log(k/mean) − k + mean in two floats, and `log_ratio`, log(mean/k), made accurate."""
     k, mean = constant((k, mean))
-    ratio = mean.over(k)
-    log = ratio.log()
+    ratio = mean.over(k).stored()
+    log = ratio.log().stored()
     exact = k.times(ratio.minus(as_pair(jnp.ones_like(ratio.high))).minus(log))
     usable = (ratio.high > 0) & jnp.isfinite(exact.high)
     plain = as_pair(mean.high - k.high - k.high * constant(log_ratio))
-    found = exact.where(usable, plain), jnp.where(usable, log.high + log.low, constant(log_ratio))
-    deviance, accurate = lax.optimization_barrier(found)  # XLA would repeat all this in each use.
-    return deviance, refined(log_ratio, accurate)
+    accurate = jnp.where(usable, log.high + log.low, constant(log_ratio))
+    return exact.where(usable, plain).stored(), refined(log_ratio, accurate)
 
 
 def _integral(exponent: Callable[..., Array], rate: Array, curvature: Array, *rest: Array) -> Array:
@@ -166,7 +170,7 @@ def _integral(exponent: Callable[..., Array], rate: Array, curvature: Array, *re
     def add(total: Array, node: tuple[Array, Array]) -> Array:
         return total + node[1] * exp(-exponent(node[0] * end, rate, *rest))
 
-    rule = tuple(x.astype(end.dtype) for x in gauss_rule(_STEPS[end.dtype.name]))
+    rule = tuple(x.astype(end.dtype) for x in gauss_rule(_NODES[end.dtype.name]))
     return end * _loop(add, jnp.zeros_like(end), rule)
 
 
@@ -177,7 +181,7 @@ def _series(a: Array, x: Array, bx: Array) -> Array:
         term = state[0] * (x - bx * (1 / n))
         return term, state[1] + term / (a + n)
 
-    steps = np.arange(1, _STEPS[x.dtype.name] + 1, dtype=x.dtype)
+    steps = np.arange(1, _TERMS[x.dtype.name] + 1, dtype=x.dtype)
     return _loop(add, (jnp.ones_like(bx), jnp.zeros_like(bx)), steps, unroll=4)[1]
 
 

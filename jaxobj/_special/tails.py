@@ -26,7 +26,11 @@ class Tails(NamedTuple):
 
     @staticmethod
     def from_one(
-        lower: Array, log_mass: Array, mass: Array | None = None, *, at_most_half: bool = False
+        lower: Array | bool,
+        log_mass: Array,
+        mass: Array | None = None,
+        *,
+        at_most_half: bool = False,
     ) -> "Tails":
         """Both tails, given one: that below x where `lower` is True, and else that above.
 
@@ -125,12 +129,13 @@ def normal_quantile(level: Level) -> Array:
 @jax.custom_jvp
 def _normal_depth(mass: Array, log_mass: Array) -> Array:
     """The t at which 1 − Φ(t) is the mass."""
-    # In a tail, a few Newton steps on log(1 − Φ) from its asymptote are exact to rounding.
+    # In a tail, Halley's method on log(1 − Φ) from its asymptote is soon exact to rounding.
     t = jnp.sqrt(-2 * log_mass - jnp.log(-4 * math.pi * log_mass))
-    for _ in range(4 if t.dtype == jnp.float64 else 3):
+    for _ in range(2 if t.dtype == jnp.float64 else 1):
         ratio = mills_ratio(t)
-        t += ratio * (jnp.log(ratio / _ROOT_2PI) - 0.5 * t * t - log_mass)
-    return jnp.where(mass < 0.05, t, math.sqrt(2) * jax.lax.erf_inv(1 - 2 * mass))
+        excess = jnp.log(ratio / _ROOT_2PI) - 0.5 * t * t - log_mass
+        t += ratio * excess / (1 + 0.5 * excess * (1 - t * ratio))
+    return jnp.where(mass < 0.005, t, math.sqrt(2) * jax.lax.erf_inv(1 - 2 * mass))
 
 
 @_normal_depth.defjvp

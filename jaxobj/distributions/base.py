@@ -249,13 +249,20 @@ class Distribution(Value, abc.ABC):
         point = jnp.where(jnp.isfinite(x), jnp.floor(x) if self.discrete else x, 1)
         point = jnp.broadcast_to(point, jnp.broadcast_shapes(x.shape, self.batch_shape))
         given = [getattr(self, name)(point) for name in _TAIL_METHODS if self._overrides(name)]
-        lower = jnp.asarray(self._overrides("log_cdf"))
+        lower = self._overrides("log_cdf")
         tails = Tails(*given) if len(given) == 2 else Tails.from_one(lower, *given)
         return tails.at_ends(x, x == -jnp.inf, x == jnp.inf)
 
     def log_mass_between(self, lower: Array, upper: Array) -> Array:
         """The formula behind `log_prob_between`. The default uses the tails and the density."""
         return log_mass_between(self, lower, upper)
+
+    def log_density_within(self, x: Array, lower: Array, upper: Array, plain: Array) -> Array:
+        """The log-density given lower < X ≤ upper, where a family can improve on the `plain` one.
+
+        That is a difference of two logarithms, which are large if the bounds are far in a tail.
+        """
+        return plain
 
     def inverse_cdf(self, level: Level) -> Array:
         """The formula behind `quantile`, strictly between 0 and 1. The default finds a root."""

@@ -102,7 +102,11 @@ class Binomial(Trials):
         # More than k successes means that the (k + 1)th smallest of n uniform numbers is below p.
         above, below = beta_tails(count, one.where(beyond, rest), odds, logit, small_shapes=False)
         tails = Tails(below, above).at_ends(x, (x < 0) | (always & ~beyond), beyond | never)
-        return tails if p.is_logit else with_zero_mean(tails, x, n * p.success.value)
+        if p.is_logit:
+            return tails
+        mirrored = with_zero_mean(Tails(*tails[::-1]), n - count.high, n * p.failure.value)
+        above = jnp.where((x >= 0) & ~beyond, mirrored.below, tails.above)
+        return with_zero_mean(Tails(tails.below, above), x, n * p.success.value)
 
     def inverse_cdf(self, level: Level) -> Array:
         return smaller(super().inverse_cdf(level), self._most())

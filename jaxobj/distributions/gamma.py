@@ -75,7 +75,7 @@ class Gamma(Distribution):
 
     def log_tails(self, x: Array) -> Tails:
         (a, rate), x = self._valid(), flushed(self._as_float(x))
-        before, after = x <= 0, rate * x == jnp.inf
+        before, after = x <= 0, jnp.maximum(rate * x, x) > jnp.finfo(x.dtype).max / 2
         point = jnp.where(before | after | jnp.isnan(x), 1, x)
         scaled = as_pair(constant(rate)).times(as_pair(constant(point)))
         log_scaled = jnp.log(rate) + jnp.log(point)

@@ -75,7 +75,7 @@ def _log_integral(q: "Distribution", start: Pair, width: Array) -> Array:
         # A node is rounded to a float. The derivative there corrects for that.
         x = rounded_here(start.high + offset)
         lost = constant(rounded_here(start.high - x) + offset + start.low)
-        return jax.jvp(q.log_density, (x,), (lost,))
+        return q.log_density(x), jax.jvp(q.log_density, (constant(x),), (lost,))[1]
 
     values, corrections = jax.vmap(at)(offsets)
     top = constant(values).max(0, keepdims=True)

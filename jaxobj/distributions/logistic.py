@@ -47,17 +47,19 @@ class Logistic(LocationScale):
     def log_mass_between(self, lower: Array, upper: Array) -> Array:
         # sigmoid(u) − sigmoid(l) = sigmoid(u)·sigmoid(−l)·(1 − exp(l − u)), and nothing cancels.
         ends = self.log_tails(upper).below + self.log_tails(lower).above
-        lower, upper = (
-            x if lower.dtype == upper.dtype else x.astype(ends.dtype) for x in (lower, upper)
+        first, last = lower.astype(ends.dtype), upper.astype(ends.dtype)
+        width = last - first
+        if lower.dtype == upper.dtype and jnp.issubdtype(lower.dtype, jnp.integer):
+            # Large integers that are close differ exactly only as integers.
+            close = (lower < upper) & (width < 1e6)
+            width = jnp.where(close, (upper - lower).astype(ends.dtype), width)
+        bounded = (width > 0) & (width < jnp.inf)
+        gap = jnp.where(
+            bounded, divide(jnp.where(bounded, width, 1), self.checked_scale.value), jnp.inf
         )
-        bounded = (lower < upper) & jnp.isfinite(lower) & jnp.isfinite(upper)
-        width = jnp.where(bounded, upper - lower, 1).astype(ends.dtype)
-        gap = jnp.where(bounded, divide(width, self.checked_scale.value), jnp.inf)
-        value = ends + Tails.from_one(bounded | True, -gap).above
+        value = ends + Tails.from_one(True, -gap).above
         missing = jnp.isnan(lower) | jnp.isnan(upper)
-        return on_support(
-            jnp.where(missing, 0, value), (lower < upper) & (value != -jnp.inf), missing
-        )
+        return on_support(jnp.where(missing, 0, value), (width > 0) & (value != -jnp.inf), missing)
 
     def fisher_form(self) -> Callable[[Self], Array]:
         def half_square(change: Self) -> Array:

@@ -7,7 +7,7 @@ from jax import Array
 from jaxobj._core.types import Shape
 from jaxobj._special.deviance import Magnitude, divide_by, exp_excess, log_ratio, ratio
 from jaxobj._special.stirling import HALF_LOG_2PI
-from jaxobj._special.tails import Level, Tails, normal_log_cdf, normal_quantile
+from jaxobj._special.tails import Level, Tails, mills_ratio, normal_log_cdf, normal_quantile
 from jaxobj.distributions.base import direct_unless_close, statistic, unless_invalid
 from jaxobj.distributions.location_scale import LocationScale
 from jaxobj.distributions.registry import register_cross_entropy, register_entropy, register_kl
@@ -39,6 +39,27 @@ class Normal(LocationScale):
 
     def noise(self, key: Array, shape: Shape) -> Array:
         return jax.random.normal(key, shape, self.loc.dtype)
+
+    def log_density_within(self, x: Array, lower: Array, upper: Array, plain: Array) -> Array:
+        scale, right = self.checked_scale, lower > self.loc
+        nearest, side = jnp.where(right, lower, upper), jnp.where(right, 1, -1).astype(x.dtype)
+        far = (side * (nearest - self.loc) > 3 * scale.value) & jnp.isfinite(plain)
+        far &= (lower <= x) & (x <= upper) & (lower < upper)
+        bounded = far & jnp.isfinite(upper - lower)
+        # In units of the scale: the distance to the nearest bound, and those from there onwards.
+        depth = divide_by(jnp.where(far, side * (nearest - self.loc), scale.value), scale)
+        step = divide_by(jnp.where(far, side * (x - nearest), 0), scale)
+        width = divide_by(jnp.where(bounded, upper - lower, scale.value), scale)
+        # How far the tail's logarithm falls across the interval: the integral of the hazard.
+        fall = width * (depth + width / 2) - jnp.log(
+            mills_ratio(depth + width) / mills_ratio(depth)
+        )
+        nodes = (depth + width * (0.5 + offset / 12**0.5) for offset in (-1, 1))
+        short = width * sum(0.5 / mills_ratio(node) for node in nodes)
+        fall = jnp.where(width < 50 * float(jnp.finfo(x.dtype).eps) ** 0.35, short, fall)
+        kept = Tails.from_one(far, -jnp.where(bounded, fall, jnp.inf)).above
+        value = -step * (depth + step / 2) - jnp.log(mills_ratio(depth)) - kept - scale.log
+        return jnp.where(far, value, plain)
 
     @property
     @statistic

@@ -63,7 +63,8 @@ class StudentT(LocationScale):
         central = z * z < float(jnp.finfo(z.dtype).eps) ** 0.5 * jnp.minimum(df, 1)
         size = jnp.where(central, 1, jnp.where(lower, -z, z))
         # Both tails together are a beta's lower one, at the odds df : z². Neither may overflow.
-        exact = constant(Pair(size, jnp.where(central, 0, jnp.where(lower, -lost, lost))))
+        lost_size = jnp.where(central | (size > 1e30), 0, jnp.where(lower, -lost, lost))
+        exact = constant(Pair(jnp.minimum(size, 1e30), lost_size))
         one = as_pair(jnp.ones_like(size))
         odds = (
             as_pair(constant(df)).over(exact.where(size > 1, one)),

@@ -11,7 +11,7 @@ from jaxobj._core.derivatives import constant, refined
 from jaxobj._core.types import Shape
 from jaxobj._special.elementary import exp, log_add_exp, softplus
 from jaxobj._special.tails import Level, Tails
-from jaxobj.distributions.base import Kink, just_below, on_support
+from jaxobj.distributions.base import Kink, flat_unless_finite, just_below, on_support
 from jaxobj.distributions.bounded import Bounded
 
 
@@ -53,7 +53,7 @@ class Truncated(Bounded):
             value = jnp.where(usable, at_first, own - total)
         else:
             total = self._log_mass(just_below(self.q, lower), upper)
-            value = own - total
+            value = self.q.log_density_within(point, lower, upper, own - total)
         known = self._in_order(lower, upper) & (total != -jnp.inf)
         inside = known & (point >= lower) & (point <= upper)
         value = jnp.where(jnp.isinf(own) & known, constant(value), value)
@@ -61,22 +61,28 @@ class Truncated(Bounded):
 
     def log_tails(self, x: Array) -> Tails:
         (lower, upper), x = self._bounds(), self._as_float(x)
-        start, point, end = jnp.broadcast_arrays(just_below(self.q, lower), self._clip(x), upper)
+        point = self._clip(jnp.where(jnp.isnan(x), lower, x))
+        start, point, end = jnp.broadcast_arrays(just_below(self.q, lower), point, upper)
         starts, ends = jnp.stack([start, point]), jnp.stack([point, end])
         below, above = jax.vmap(self.q.log_mass_between)(starts, ends)
         known = self._in_order(lower, upper) & ((below != -jnp.inf) | (above != -jnp.inf))
-        odds = jnp.where(known, jnp.where(jnp.isnan(x), 0, below - above), jnp.nan)
-        return Tails(-softplus(-odds), -softplus(odds)).at_ends(x, x < lower, x >= upper)
+        odds = jnp.where(known, below - above, jnp.nan)
+        tails = Tails(*(flat_unless_finite(-softplus(side * odds)) for side in (-1, 1)))
+        return tails.at_ends(x, x < lower, x >= upper)
 
     def log_mass_between(self, lower: Array, upper: Array) -> Array:
         first, last = self._bounds()
         start = just_below(self.q, first)
-        lower, upper = (jnp.clip(self._as_float(x), start, last) for x in (lower, upper))
+        missing = jnp.isnan(lower) | jnp.isnan(upper)
+        lower, upper = (jnp.where(missing, start, self._as_float(x)) for x in (lower, upper))
+        lower, upper = (
+            jnp.where(x <= start, start, jnp.where(x >= last, last, x)) for x in (lower, upper)
+        )
         edges = jnp.stack(jnp.broadcast_arrays(start, lower, upper, last))
         before, within, after = jax.vmap(self.q.log_mass_between)(edges[:-1], edges[1:])
-        others, some = log_add_exp(before, after), within > -jnp.inf
+        others, some = log_add_exp(before, after), within != -jnp.inf
         value = -softplus(jnp.where(some, others - within, 0))
-        known = self._in_order(first, last) & (some | (others > -jnp.inf)) & ~jnp.isnan(within)
+        known = self._in_order(first, last) & (some | (others > -jnp.inf)) & ~missing
         return on_support(value, some & known, ~known)
 
     def inverse_cdf(self, level: Level) -> Array:

@@ -1,6 +1,7 @@
 """Tweedie's compound Poisson-gamma distribution."""
 
 import math
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -25,8 +26,8 @@ from jaxobj.distributions.gamma import Gamma
 from jaxobj.distributions.poisson import Poisson
 
 _POWER = Range("strictly between 1 and 2", lambda x: (x > 1) & (x < 2))
-_TERMS = {"float32": 40, "float64": 100}
-_SMOOTH = {"float32": 15, "float64": 34}  # Terms below e to the minus this do not count.
+# The counts that `_sum_from_one` serves, its terms, and those of `_sum_around`.
+_SIZES = {"float32": (15, 42, 28), "float64": (34, 100, 56)}
 _NO_DERIVATIVE = (
     "A Tweedie draw has no derivative, since its number of amounts is a count. Use "
     "jax.lax.stop_gradient on the draw, with a score-function estimator built on log_prob."
@@ -95,23 +96,26 @@ class Tweedie(Distribution):
         given = x.astype(power.dtype)
         # A fill value near the largest float counts as infinite, since its gradient would overflow.
         inside = (given >= 0) & (given < jnp.finfo(given.dtype).max / 1024)
-        positive, usable = inside & (given > 0), ~jnp.isinf(mean.log)
-        y, log_mean = magnitude(jnp.where(positive, given, 1)), jnp.where(usable, mean.log, 0)
-        rise, fall = 2 - power, power - 1
+        positive = inside & (given > 0)
+        y, rise, fall = magnitude(jnp.where(positive, given, 1)), 2 - power, power - 1
         shape, log_unit = divide(rise, fall), jnp.log(dispersion * rise)
-        # The expected numbers of amounts: at the mean, and if the mean were y.
-        expected = exp(rise * log_mean - log_unit)
+        # The expected numbers of amounts: if the mean were y, and at the mean.
         count = Magnitude(divide(y.value**rise, dispersion * rise), rise * y.log - log_unit)
+        log_expected, u = rise * mean.log - log_unit, log_ratio(mean, y)
+        largest = jnp.maximum(log_expected, jnp.where(positive, count.log - fall * u, 0))
+        usable = ~(largest > math.log(jnp.finfo(given.dtype).max / 1024)) & (mean.log != -jnp.inf)
+        expected = exp(rise * jnp.where(usable, mean.log, 0) - log_unit)
+        u = jnp.where(usable & positive, u, 0)
 
-        u = jnp.where(usable, log_ratio(mean, y), 0)
         misfit = deviance(count.value, expected, rise * u)
         misfit += shape * deviance(count.value, exp(count.log - fall * u), -fall * u)
         # At a mean of y, the density is a series that the mean has no part in.
         peak = _log_series(count, shape) + 0.5 * jnp.log(shape) - math.log(2 * math.pi) - y.log
-        value = jnp.where(positive, peak - misfit, -expected)
-        certain = jnp.where((mean.log < 0) & ~positive, 0 * expected, -jnp.inf + 0 * expected)
-        value = jnp.where(usable, value, certain)
-        return on_support(value, inside & (value != -jnp.inf), jnp.isnan(given))
+        cost = jnp.where(positive, misfit, expected)
+        certain = jnp.where((mean.log == -jnp.inf) & ~positive, 0, jnp.inf) + 0 * expected
+        cost = jnp.where(usable, cost, certain)
+        value = jnp.where(positive, peak, 0) - cost
+        return on_support(value, inside & (cost != jnp.inf), jnp.isnan(given))
 
     def draw(self, key: Array, shape: Shape) -> Array:
         (first, second), (mean, dispersion, power) = jax.random.split(key), _checked(self)
@@ -129,37 +133,62 @@ def _checked(q: Tweedie) -> tuple[Magnitude, Array, Array]:
 
 
 def _log_series(count: Magnitude, shape: Array) -> Array:
-    """log Σ exp(−(1 + shape)·deviance(j, count) − e(j) − e(j·shape)) over j ≥ 1.
+    """log Σ exp(`_log_term`) over the numbers of amounts j ≥ 1, in a fixed number of steps."""
+    many = count.value > _SIZES[shape.dtype.name][0]
+    few = _sum_from_one(
+        Magnitude(jnp.where(many, 1, count.value), jnp.where(many, 0, count.log)), shape
+    )
+    inputs = jnp.where(many, count.value, 100), shape
+    around = lax.cond(many.any(), _sum_around, lambda m, _: jnp.zeros_like(m), *inputs)
+    return jnp.where(many, around, few)
 
-    Here e is Stirling's error, so no large terms cancel. The terms are a bell around `count`. If
-    it is wide and far from 0, the sum is the bell's integral, which a coarser grid gives too. So
-    a fixed number of terms serves any count.
+
+def _sum_from_one(count: Magnitude, shape: Array) -> Array:
+    """For a small count. All entries share each j, so its Stirling errors cost little."""
+    m = count.value
+    # Measured from a count in the middle of the range, the logarithms are small and so accurate.
+    log_m = jnp.where(m > 1, jnp.log(jnp.where(m > 1, m, 8) / 8), count.log - math.log(8))
+
+    def log_term(j: Array) -> Array:
+        return _log_term(j, log_m - jnp.log(j / 8), m, shape)
+
+    nearest = jnp.maximum(jnp.floor(lax.stop_gradient(m)), 1)
+    largest = jnp.maximum(log_term(nearest), log_term(nearest + 1))
+    return _log_sum(log_term, np.arange(1, _SIZES[m.dtype.name][1] + 1), largest)
+
+
+def _sum_around(m: Array, shape: Array) -> Array:
+    """For a large count, around which the terms are a bell.
+
+    The sum of a wide bell is its integral, which a coarser grid gives as well.
     """
-    m, name = count.value, shape.dtype.name
-    width = jnp.sqrt(divide(jnp.where(m > 1, m, 1), 1 + shape))
-    smooth = (width > 1.5) & (m * (1 + shape) > _SMOOTH[name])
-    nearest, stride = jnp.floor(lax.stop_gradient(m)), jnp.where(smooth, width / 2, 1)
-    middle = jnp.maximum(nearest, _TERMS[name] // 2 + 1)
+    width, size = jnp.sqrt(m / (1 + shape)), _SIZES[m.dtype.name][2]
+    stride = jnp.where(width > 1.6, 0.55 * width, 1)
+    start = jnp.where(width > 1.6, 0, jnp.floor(lax.stop_gradient(m)) - m)
 
-    def log_term(whole: Array, steps: Array | float) -> Array:
-        """The term at the whole number, or on the coarse grid so many steps from the count."""
-        offset = jnp.where(smooth, steps * stride, whole - m)
-        j = jnp.where(smooth, m + offset, whole)
-        present = j > 0.5
-        j, offset = jnp.where(present, j, 1), jnp.where(present, offset, 0)
-        close = jnp.abs(offset) < 0.5 * j
-        u = jnp.where(close, jnp.log1p(-jnp.where(close, offset, 0) / j), count.log - jnp.log(j))
-        value = (
-            -(1 + shape) * j * exp_excess(u, m / j) - stirling_error(j) - stirling_error(j * shape)
-        )
+    def log_term(steps: Array | float) -> Array:
+        offset = start + steps * stride
+        present = m + offset > 0.5
+        offset = jnp.where(present, offset, 0)
+        value = _log_term(m + offset, -jnp.log1p(offset / m), m, shape)
         return jnp.where(present, value, -jnp.inf)
 
-    largest = jnp.maximum(log_term(nearest, 0.0), log_term(nearest + 1, 0.0))
+    largest = jnp.maximum(log_term(0.0), log_term(1.0))
+    return jnp.log(stride) + _log_sum(log_term, np.arange(size) - size // 2 + 2, largest)
+
+
+def _log_term(j: Array, u: Array, m: Array, shape: Array) -> Array:
+    """The part of j amounts, given u = log(m/j). With Stirling's errors no large terms cancel."""
+    errors = stirling_error(j) + stirling_error(j * shape)
+    return -(1 + shape) * j * exp_excess(u, m / j) - errors
+
+
+def _log_sum(log_term: Callable[[Array], Array], inputs: np.ndarray, largest: Array) -> Array:
     largest = lax.stop_gradient(largest)
 
     @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-    def add(total: Array, steps: Array) -> tuple[Array, None]:
-        return total + exp(log_term(middle + steps, steps) - largest), None
+    def add(total: Array, x: Array) -> tuple[Array, None]:
+        return total + exp(log_term(x) - largest), None
 
-    grid = np.arange(-_TERMS[name] // 2, _TERMS[name] // 2, dtype=name)
-    return largest + jnp.log(stride * lax.scan(add, jnp.zeros_like(largest), grid)[0])
+    total = lax.scan(add, jnp.zeros_like(largest), inputs.astype(largest.dtype))[0]
+    return largest + jnp.log(total)

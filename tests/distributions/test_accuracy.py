@@ -1,5 +1,7 @@
 """Seeded random inputs over the whole range of every family, against mpmath."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -14,13 +16,28 @@ COUNT = 40
 COSTLY = [*MORE_CASES, *TAIL_CASES]
 
 
-def marked(case):
+# `make accuracy` runs every case. Of the tails, which compile slowly, these cover each formula.
+TAILS = {
+    "float32": "log_cdf|log_prob$|KL|(Gamma|Poisson|Laplace|Logistic|Normal).*between",
+    "float64": "(Gamma|Beta|Huber) log_cdf|Poisson.*between|Tweedie.mean",
+}
+
+
+def marked(case, dtype):
     """The cases that are built from others, or have long oracles, are left to the slow tests."""
-    return pytest.param(case, id=case.name, marks=pytest.mark.slow if case in COSTLY else ())
+    slow = case in COSTLY or dtype == "float64"
+    return pytest.param(case, dtype, id=f"{case.name}-{dtype}", marks=[pytest.mark.slow] * slow)
 
 
-@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("case", [*map(marked, CASES)])
+@pytest.mark.parametrize(
+    ("case", "dtype"),
+    [
+        marked(case, dtype)
+        for case in CASES
+        for dtype, pattern in TAILS.items()
+        if case not in TAIL_CASES or re.search(pattern, case.name)
+    ],
+)
 def test_values_and_gradients_keep_their_digits(case, dtype):
     true = truth(case, COUNT, dtype)
     # Formulas are compiled even in an eager call, so one precision of the basic cases covers those.

@@ -194,3 +194,22 @@ def test_a_top_k_with_its_rest_compares_k_plus_one_outcomes(form):
     np.testing.assert_allclose(jaxobj.kl_divergence(p, predict(teacher)), 0, atol=1e-10)
     with pytest.raises(TypeError, match="leave rest= out"):
         p.log_prob(0)
+
+
+def test_a_tweedie_that_overflows_or_has_no_mean_keeps_a_finite_gradient():
+    def log_prob(log_mean, power, y):
+        return jaxobj.Tweedie(log_mean=log_mean, dispersion=1.0, power=power).log_prob(y)
+
+    log_mean, y = np.float32([[-inf, -inf, 200, -200, -200], [0, 1, 1, 1, 0]])
+    both = quick_jit(jax.vmap(jax.value_and_grad(log_prob, (0, 1)), (0, None, 0)))
+    value, gradients = both(log_mean, 1.5, y)
+    np.testing.assert_allclose(value, [0, -inf, -inf, -inf, 0], atol=1e-30)
+    np.testing.assert_allclose(gradients, 0, atol=1e-30)
+
+
+@pytest.mark.slow
+def test_a_certain_count_has_the_one_sided_gradient_of_its_tail():
+    assert jax.grad(lambda rate: Poisson(rate=rate).log_cdf(0))(0.0) == -1
+    assert jax.grad(lambda p: jaxobj.Binomial(5, probs=p).log_survival(4))(1.0) == 5
+    assert StudentT(0.5, 0.0, 1.0).quantile(1e-30) == -inf
+    assert jaxobj.Logistic(0, 1).log_prob_between(1 - 2**31, 2**31 - 1) == 0
