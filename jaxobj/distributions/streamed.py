@@ -1,6 +1,7 @@
 """The mean of any function of a head's tokens, in one pass over the vocabulary."""
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -119,7 +120,9 @@ def _checked_mean(
 
     def probe(number: Array, tile: tuple[Any, ...]) -> Any:
         labels = [x for x in jax.tree.leaves(tile) if _is_labels(x, number.shape)]
-        return _scoring(function, has_aux)(*map_heads(lambda q: _probe(q, number, labels), tile))
+        patterns = (number + 31 * step for step in itertools.count(1))  # Heads must differ.
+        tile = map_heads(lambda q: _probe(q, next(patterns), labels), tile)
+        return _scoring(function, has_aux)(*tile)
 
     numbered = numbers.reshape(batch), arguments
     try:
@@ -139,7 +142,7 @@ def _checked_mean(
 
 
 def _probe(head: LinearCategorical, number: Array, labels: list[Array]) -> Categorical:
-    """Made-up logits for the check, which so takes no matrix product and sees past a zero kernel.
+    """Made-up logits for the check, which need no matrix product and are never all zero.
 
     Labels are likely, as under a trained model. Otherwise a probability ratio would be lost in the
     rounding of the other terms.

@@ -293,7 +293,7 @@ RARE = (np.arange(LABELS.size) == 40).reshape(BATCH)
         (jnp.cumsum, OLD),
         (lambda a: a / len(a), OLD),
         (lambda a: jnp.asarray(OLD).ravel()[: len(a)], OLD),
-        (lambda a: jax.random.normal(jax.random.key(0), a.shape), OLD),
+        (lambda a: jax.random.bernoulli(jax.random.key(0), 0.999, a.shape), OLD),
     ],
     ids=["centred", "a rare reward", "zeros", "causal", "by size", "closed over", "a closed key"],
 )
@@ -304,6 +304,15 @@ def test_a_function_that_couples_its_tokens_is_refused(change, advantage):
 
     with pytest.raises(ValueError, match="treat its tokens independently"):
         streamed_mean(each, head(kernel=0 * KERNEL), LABELS, advantage, sample_weight=KEPT | RARE)
+
+
+@pytest.mark.slow
+def test_a_coupling_that_needs_two_different_heads_is_refused():
+    def each(teacher, student):
+        return (kl := jaxobj.kl_divergence(teacher, student)) / kl.mean()
+
+    with pytest.raises(ValueError, match="treat its tokens independently"):
+        streamed_mean(each, head(kernel=TEACHER), head())
 
 
 def test_under_jit_a_coupling_gives_nan_even_through_a_factor_of_zero():

@@ -242,6 +242,7 @@ def test_the_fisher_diagonal_of_a_logit_is_exact_and_leaves_out_the_prior():
 
 
 COVARIANCE = np.array([[2.0, 1.0], [1.0, 1.0]])
+INSIDE, OUTSIDE = (2 * np.pi) ** 0.5 * special.erf(0.5**0.5), 2 * np.exp(-0.5)  # Huber's masses
 PROBS = special.softmax([0.5, -1.0])
 
 
@@ -252,8 +253,13 @@ PROBS = special.softmax([0.5, -1.0])
         (lambda z: jaxobj.Normal(z[:, 0], log_scale=z[:, 1]), 0.0, [np.exp(2), 2]),
         (lambda z: jaxobj.Independent(jaxobj.Poisson(log_rate=z)), [0, 1], np.exp([0.5, -1])),
         (lambda z: jaxobj.MultivariateNormal(z, covariance=COVARIANCE), [0, 1], [1, 2]),
+        (
+            lambda z: jaxobj.Huber(z.sum(-1), 2.0, delta=1.0),
+            0.0,
+            [INSIDE / (INSIDE + OUTSIDE) / 4] * 2,
+        ),
     ],
-    ids=["classes", "two parameters", "independent", "an event axis"],
+    ids=["classes", "two parameters", "independent", "an event axis", "no KL"],
 )
 @pytest.mark.slow
 def test_the_fisher_diagonal_is_the_expectation_under_the_model(make, y, want):

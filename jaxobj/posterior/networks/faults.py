@@ -32,10 +32,10 @@ _MESSAGES = {
         "targets outside the support, or give such rows a sample_weight of 0."
     ),
     Fault.UNSOLVED: (
-        "The linearised model could not be solved. A leaf with no prior may be unbounded, as the "
-        "bias of a rare class is: give every leaf a prior. Or the model is too ill-conditioned. "
-        "Raise max_iterations, standardise the inputs, use a stronger prior, or turn on "
-        "jax_enable_x64."
+        "The linearised model could not be solved. It needs a smooth likelihood (Huber, and not "
+        "Laplace), layers that compute in float32, and a prior on any leaf that the data barely "
+        "determine, such as the bias of a rare class. If it has those, it is too ill-conditioned. "
+        "Raise max_iterations, standardise the inputs, use a stronger prior, or turn on x64."
     ),
     Fault.NO_SIGNAL: (
         "The evidence keeps rising as the prior's scale falls to 0: the data give no reason to "

@@ -11,11 +11,11 @@ from jax import Array, lax
 
 from jaxobj._core.arrays import is_float
 from jaxobj._core.programs import flow
+from jaxobj._solver.fisher import local_divergence
 from jaxobj._solver.krylov import positive
 from jaxobj.distributions.base import Distribution
 from jaxobj.distributions.classes import Classes
 from jaxobj.distributions.independent import Independent
-from jaxobj.information import kl_divergence
 
 Outputs = list[Array]
 Model = Callable[[Outputs], Distribution]
@@ -53,13 +53,12 @@ def _of_classes(model: Callable[[Outputs], Any], x: Outputs, shape: tuple[int, .
 
 
 def _of_blocks(model: Model, x: Outputs, shape: tuple[int, ...]) -> Any:
-    """In those of an observation's parameters that move, it is the KL's small Hessian."""
+    """Each observation has a small Fisher matrix, in those of its parameters that move."""
 
     def leaves(x: Outputs) -> list[Array]:
         return jax.tree.leaves(model(x).aligned(rank=len(shape)))
 
-    q = model(x).aligned(rank=len(shape))
-    fixed, structure = jax.tree.flatten(q)
+    fixed, structure = jax.tree.flatten(model(x).aligned(rank=len(shape)))
     reached = flow(jax.make_jaxpr(leaves)(x).jaxpr, [True] * len(x))[0]
     events = {i: a.shape[len(shape) :] for i, a in enumerate(fixed) if reached[i] and is_float(a)}
     ends = np.cumsum([*map(math.prod, events.values())])
@@ -69,15 +68,16 @@ def _of_blocks(model: Model, x: Outputs, shape: tuple[int, ...]) -> Any:
         parts = (jnp.broadcast_to(found[i], shape + event) for i, event in events.items())
         return jnp.concatenate([part.reshape(*shape, -1) for part in parts], -1)
 
-    def divergence(values: Array) -> Array:
+    def rebuilt(values: Array) -> Distribution:
         parts = dict(zip(events, jnp.split(values, ends[:-1], -1), strict=True))
         moved = [
             parts[i].reshape(shape + events[i]) if i in parts else a for i, a in enumerate(fixed)
         ]
-        return kl_divergence(q, structure.unflatten(moved)).sum()
+        return structure.unflatten(moved)
 
     def root(values: Array, noise: Array) -> Array:
-        product = jax.linearize(jax.grad(divergence), values)[1]
+        each = local_divergence(rebuilt, values)
+        product = jax.linearize(jax.grad(lambda step: each(step).sum()), jnp.zeros_like(values))[1]
         units = jnp.eye(values.shape[-1], dtype=values.dtype)
         blocks = jax.vmap(lambda unit: product(jnp.broadcast_to(unit, values.shape)), out_axes=-1)(
             units
@@ -85,7 +85,7 @@ def _of_blocks(model: Model, x: Outputs, shape: tuple[int, ...]) -> Any:
         scale = jnp.sqrt(jnp.diagonal(blocks, axis1=-2, axis2=-1))
         if values.shape[-1] == 1:
             return scale * noise
-        # A block may be singular, as a triangular factor's is, which Cholesky's method cannot bear.
+        # A block may be singular, as a triangular factor's is, and then has no Cholesky factor.
         sizes, axes = jnp.linalg.eigh(blocks / positive(scale[..., None] * scale[..., None, :]))
         return scale * (axes * (jnp.sqrt(sizes.clip(0)) * noise)[..., None, :]).sum(-1)
 
