@@ -73,6 +73,29 @@ def without_padding(
     return filled(_unread(trial, present), _FILLS - 1)
 
 
+def changes_value(
+    value: Callable[[tuple[Any, ...]], Array], given: tuple[Any, ...], replaced: tuple[Any, ...]
+) -> Array:
+    """Whether the result of `without_padding` has another value than the data as given."""
+    pairs = zip(jax.tree.leaves(given), jax.tree.leaves(replaced), strict=True)
+    changed = [(a != b).any() for a, b in pairs if a is not b]
+    if not changed:
+        return jnp.array(False)
+
+    def on(original: Array) -> Array:  # One piece of compiled code rounds both alike.
+        data = jax.tree.map(
+            lambda a, b: a if a is b else jnp.where(original, a, b), given, replaced
+        )
+        return lax.stop_gradient(value(data))
+
+    needed = jnp.stack(changed).any()
+    return lax.cond(
+        needed,
+        lambda: needed & ~jnp.array_equal(*lax.map(on, jnp.array([True, False])), equal_nan=True),
+        lambda: needed,
+    )
+
+
 def _unread(trial: Callable[[Array, Array], tuple[Array, PyTree]], present: Array) -> Array:
     """Which of the kinds of padding that are `present` in each array may be replaced.
 
@@ -124,7 +147,7 @@ def _find(x: Any, weights: Array) -> _Padding | None:
     def by_row(mask: Array) -> Array:
         return jnp.expand_dims(mask.any(tuple(range(rank, mask.ndim))), tuple(range(rank, x.ndim)))
 
-    x, kept, rows = lax.stop_gradient(x), by_row(weights != 0), tuple(range(rank))
+    x, kept, rows = lax.stop_gradient(x), by_row(weights.astype(bool)), tuple(range(rank))
     limits = (jnp.finfo if is_float(x) else jnp.iinfo)(x.dtype)
     high = jnp.where(kept, x, limits.min).max(rows, keepdims=True)
     low = jnp.where(kept, x, limits.max).min(rows, keepdims=True)

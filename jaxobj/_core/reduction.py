@@ -92,7 +92,7 @@ def per_count(total: Array, weight: Array, count: Array | None) -> Array:
 @jax.custom_jvp
 def contributes(weights: Array) -> Array:
     """The observations that matter: those with weight, or all if weights are differentiated."""
-    return weights != 0
+    return weights.astype(bool)
 
 
 @contributes.defjvp

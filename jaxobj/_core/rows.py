@@ -79,7 +79,7 @@ def model_couples_rows(
     start = jax.tree.map(promote, trainable(params))
     direction = jax.tree.map(lambda x: irregular(x.shape, x.dtype), start)
     total = len(jax.tree.leaves(jax.eval_shape(lambda: model(params, *data)))[0])
-    kept = None if weights is None else (weights != 0).any(tuple(range(1, weights.ndim)))
+    kept = None if weights is None else weights.astype(bool).any(tuple(range(1, weights.ndim)))
     kept = None if kept is None else jnp.broadcast_to(kept, total)
     rows = spread_rows(kept, total, total if most is None else min(max(most, 2), total))
 

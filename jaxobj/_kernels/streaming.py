@@ -69,7 +69,7 @@ def couples_tokens(call: Tiling, weights: Array | None, random: bool) -> Array:
     groups = platform.Groups(call.batch, tokens, call.shared)
 
     def one_group(tokens: Arrays, shared: Arrays) -> Array:
-        live = None if weights is None else tokens[-1] != 0
+        live = None if weights is None else tokens[-1].astype(bool)
         rows = [spread_rows(live, groups.length, _PROBES)]
         for x in tokens[: len(call.tokens)]:
             if x.ndim == 1 and (x.dtype == bool or jnp.issubdtype(x.dtype, jnp.integer)):
@@ -99,7 +99,7 @@ def couples_tokens(call: Tiling, weights: Array | None, random: bool) -> Array:
 def as_aux(aux: Any, weights: Array | None) -> Any:
     """Per-token arrays with no gradient, and 0 at a zero weight."""
     aux = lax.stop_gradient(aux)
-    return aux if weights is None else jax.tree.map(lambda x: _only(weights != 0, x), aux)
+    return aux if weights is None else jax.tree.map(lambda x: _only(weights.astype(bool), x), aux)
 
 
 def _closed(function: _OfTile, example: Any, silent: bool = False) -> tuple[_OfTile, Arrays]:

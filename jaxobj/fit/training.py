@@ -23,7 +23,7 @@ from jaxobj.fit.solution import params_of
 from jaxobj.fit.steps import Record, State, stepper
 from jaxobj.fit.weight_decay import require_optimizer
 from jaxobj.objectives.functions import as_objective
-from jaxobj.objectives.objective import Objective, Terms, prepared
+from jaxobj.objectives.objective import Objective, Terms, prepared, reads_padding
 
 
 @jax.tree_util.register_dataclass
@@ -125,11 +125,16 @@ def train(
         shuffle = Shuffle(order, *map(jnp.asarray, divmod(first * size, count_rows(data))))
     run = objective, params, (data, weights), optimizer, opt_state, jnp.asarray(first), key, shuffle
     with explaining_frames(given):
-        (trained, state), (terms, aux), values = _train(
+        (trained, state), (terms, aux), values, misread = _train(
             *run, steps=steps, size=size, shown=progress
         )
     if progress:
         jax.effects_barrier()
+    if is_concrete(misread) and misread:
+        raise ValueError(
+            "The trained model reads entries in rows of zero sample_weight, which it did not read "
+            "at the start and which were replaced as padding. Give those rows ordinary values."
+        )
     if is_concrete(values) and not np.isfinite(values).all():
         _blame_data(objective, params, data, weights, _keywords(key, 0))
     if counted:
@@ -151,9 +156,10 @@ def _train(
     steps: int,
     size: int | None,
     shown: bool,
-) -> tuple[State, Record, Array]:
+) -> tuple[State, Record, Array, Array]:
     keywords = _keywords(key, 0)
-    dataset = prepared(objective, params, *dataset, size, **keywords), dataset[1]
+    given, weights = dataset
+    dataset = prepared(objective, params, given, weights, size, **keywords), weights
     share = 1.0 if size is None else size / count_rows(dataset)
     state, step = stepper(objective, params, dataset, keywords, optimizer, share)
     if opt_state is not None:
@@ -171,7 +177,9 @@ def _train(
     else:
         state, record = scan_batches(advance, state, dataset, shuffle, steps, size)
     bar.close(jnp.asarray(steps), record[0].data[-1:].sum())
-    return state, record, record[0].total
+    misread = reads_padding(objective, merged(state[0], params), given, *dataset, size, **keywords)
+    trained = jax.tree.map(lambda x: x * jnp.where(misread, jnp.nan, 1).astype(x.dtype), state[0])
+    return (trained, state[1]), record, record[0].total, misread
 
 
 def _keywords(key: Array | None, step: Array | int) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """What every objective shares."""
 
 import abc
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jaxobj._core.checks import require_one_index
 from jaxobj._core.data import explaining_frames, from_frames
 from jaxobj._core.derivatives import divide_or_zero
 from jaxobj._core.integers import refuse_integer_starts
-from jaxobj._core.padding import without_padding
+from jaxobj._core.padding import changes_value, without_padding
 from jaxobj._core.rows import rows_of
 from jaxobj._core.trees import floating
 from jaxobj._core.types import ArrayLike, PyTree
@@ -151,23 +152,45 @@ def prepared(
 
     The objective is evaluated on at most `batch_size` rows at a time.
     """
-    kwargs |= {"count": 1.0} if objective.is_per_observation else {}
+    refuse_integer_starts(lambda x: _terms(objective, x, data, weights, kwargs).total, params)
+    value = functools.partial(_data_term, objective, weights, batch_size, kwargs)
+    return without_padding(value, params, data, weights)
 
-    def whole(params: PyTree, data: tuple[Any, ...], weights: Array | None = weights) -> Terms:
-        return objective.split(params, data, weights, kwargs, smooth=True)[0]
 
-    def data_term(params: PyTree, data: tuple[Any, ...]) -> Array:
-        if batch_size is None or weights is None:
-            return whole(params, data).data
+def reads_padding(
+    objective: Objective,
+    params: PyTree,
+    given: tuple[Any, ...],
+    replaced: tuple[Any, ...],
+    weights: Array | None,
+    batch_size: int | None = None,
+    **kwargs: Any,
+) -> Array:
+    """Whether, at the end of a fit, the objective reads entries that `prepared` replaced."""
+    value = functools.partial(_data_term, objective, weights, batch_size, kwargs, params)
+    return changes_value(value, given, replaced)
 
-        rows = len(weights)
 
-        @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
-        def of_batch(first: Array) -> Array:
-            chosen = (first + jnp.arange(batch_size)) % rows
-            return whole(params, *rows_of((data, weights), rows, chosen)).data
+def _data_term(
+    objective: Objective,
+    weights: Array | None,
+    batch_size: int | None,
+    kwargs: dict[str, Any],
+    params: PyTree,
+    data: tuple[Any, ...],
+) -> Array:
+    if batch_size is None or weights is None:
+        return _terms(objective, params, data, weights, kwargs).data
+    rows = len(weights)
 
-        return lax.map(of_batch, jnp.arange(0, rows, batch_size)).sum()
+    @jax.checkpoint  # pyright: ignore[reportPrivateImportUsage]
+    def of_batch(first: Array) -> Array:
+        batch, own = rows_of((data, weights), rows, (first + jnp.arange(batch_size)) % rows)
+        return _terms(objective, params, batch, own, kwargs).data
 
-    refuse_integer_starts(lambda params: whole(params, data).total, params)
-    return without_padding(data_term, params, data, weights)
+    return lax.map(of_batch, jnp.arange(0, rows, batch_size)).sum()
+
+
+def _terms(objective: Objective, params: PyTree, data: Any, weights: Any, kwargs: Any) -> Terms:
+    count = {"count": 1.0} if objective.is_per_observation else {}
+    return objective.split(params, data, weights, kwargs | count, smooth=True)[0]

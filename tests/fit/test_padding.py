@@ -135,3 +135,10 @@ def test_drawn_models_agree_with_a_loop_by_hand_or_are_refused(seed):
         agreed += 1
         jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-6), got.params, want)
     assert agreed >= 6
+
+
+def test_padding_that_the_model_comes_to_read_only_later_is_refused():
+    objective = mle_objective(lambda w, x: -((w - 3) ** 2) - jax.nn.relu(w - 2) * jnp.roll(x, 1))
+    options = {"optimizer": optax.sgd(0.1), "steps": 20, "sample_weight": [1, 0, 1]}
+    with pytest.raises(ValueError, match="replaced as padding"):
+        fit.train(objective, 0.0, [0.1, 99.0, 0.2], **options)
