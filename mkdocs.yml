@@ -14,7 +14,9 @@ nav:
   - posterior.md
   - networks.md
   - extending.md
+  - architecture.md
   - accuracy.md
+  - accuracy-results.md
   - speed.md
   - reference.md
 validation:

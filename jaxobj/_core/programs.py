@@ -145,6 +145,27 @@ def largest_array(jaxpr: Jaxpr) -> float:
     return max((getattr(x.aval, "size", 1) for x in atoms), default=1)
 
 
+def coarsest_eps_of_rows(jaxpr: Jaxpr, rows: int) -> float:
+    """The rounding of the narrowest float array that has an axis of this length."""
+    arrays = (x for step in equations(jaxpr) for x in step.outvars if _is_a(x, np.floating))
+    dtypes = {x.aval.dtype for x in arrays if rows in x.aval.shape} or {np.float32}
+    return max(float(jax.numpy.finfo(dtype).eps) for dtype in dtypes)
+
+
+def draws_by_position(jaxpr: Jaxpr, rows: int) -> bool:
+    """Whether the program makes an entry for each of these rows out of one random key alone."""
+    return any(
+        [_is_a(x, jax.dtypes.prng_key) and not x.aval.shape for x in step.invars] == [True]
+        and any(x.aval.shape[:1] == (rows,) for x in step.outvars)
+        for step in equations(jaxpr)
+    )
+
+
+def silenced(jaxpr: Jaxpr) -> Jaxpr:
+    """The program without the steps that have no result, such as `jax.debug.print`."""
+    return jaxpr.replace(eqns=[step for step in jaxpr.eqns if step.outvars])
+
+
 def _operands(step: Any) -> Sequence[Any]:
     """The inputs of an equation, less those that only choose among the others."""
     name, inputs = step.primitive.name, step.invars

@@ -14,7 +14,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.arrays import is_float, promote
-from jaxobj._core.programs import equations
+from jaxobj._core.programs import Jaxpr, coarsest_eps_of_rows, draws_by_position
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import PyTree, Shape
 
@@ -33,12 +33,10 @@ def couples_rows(score: Callable[[Array], PyTree], count: int, *, random: bool =
         ValueError: If `score` takes no other number of rows than `count`.
     """
     score, size = jax.jit(score), 3 * count // 4 if count > 6 else count + 1
-    steps = _traced_steps(score, size, count)
-    if not random and any(_draws_by_position(step, size) for step in steps):
+    program = _traced(score, size, count)
+    if not random and draws_by_position(program, size):
         return jnp.array(True)  # A rare event might not show in the values.
-    arrays = (x.aval for step in steps for x in step.outvars)
-    dtypes = {x.dtype for x in arrays if is_float(x) and size in x.shape} or {np.float32}
-    tolerance = min(3 * max(float(jnp.finfo(x).eps) for x in dtypes) ** 0.5, _MOST_ROUNDING)
+    tolerance = min(3 * coarsest_eps_of_rows(program, size) ** 0.5, _MOST_ROUNDING)
     # Each pair of neighbours is separated, but not so regularly that a lag of two is kept.
     flips = np.random.default_rng(0).integers(2, size=count).repeat(2)[:count]
     side = (np.arange(count) + flips) % 2
@@ -139,24 +137,15 @@ def irregular(shape: Shape, dtype: Any) -> Array:
     return (0.5 + bits.astype(np.float32) * 2.0**-33).astype(dtype).reshape(shape)
 
 
-def _traced_steps(score: Callable[[Array], PyTree], size: int, count: int) -> list[Any]:
-    """The equations of `score` on `size` rows."""
+def _traced(score: Callable[[Array], PyTree], size: int, count: int) -> Jaxpr:
+    """The program of `score` on `size` rows."""
     try:
         program, found = jax.make_jaxpr(score, return_shape=True)(np.zeros(size, np.int32))
     except (TypeError, ValueError, IndexError) as error:
         raise _closed_over(size, count, error) from error
     if wrong := [x.shape for x in jax.tree.leaves(found) if x.shape[:1] != (size,)]:
         raise _closed_over(size, count, f"it gave shape {wrong[0]}")
-    return [*equations(program.jaxpr)]
-
-
-def _draws_by_position(step: Any, size: int) -> bool:
-    """Whether an equation makes an entry for each row out of one random key alone."""
-    given = [x.aval for x in step.invars]
-    is_key = len(given) == 1 and jnp.issubdtype(
-        getattr(given[0], "dtype", int), jax.dtypes.prng_key
-    )
-    return is_key and not given[0].shape and any(x.aval.shape[:1] == (size,) for x in step.outvars)
+    return program.jaxpr
 
 
 def _closed_over(size: int, count: int, cause: Any) -> ValueError:

@@ -14,7 +14,7 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxobj._core.arrays import is_float, promote
-from jaxobj._core.programs import evaluate
+from jaxobj._core.programs import evaluate, silenced
 from jaxobj._core.reduction import contributes, weighted_sum
 from jaxobj._core.rows import couples_rows, nearby, spread_rows
 from jaxobj._kernels import platform
@@ -108,9 +108,7 @@ def _closed(function: _OfTile, example: Any, silent: bool = False) -> tuple[_OfT
     A `silent` one leaves out the steps that have no result, such as `jax.debug.print`.
     """
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*example)
-    jaxpr, count = program.jaxpr, len(example[1])
-    if silent:
-        jaxpr = jaxpr.replace(eqns=[step for step in jaxpr.eqns if step.outvars])
+    jaxpr, count = silenced(program.jaxpr) if silent else program.jaxpr, len(example[1])
 
     def closed(tokens: Arrays, shared: Arrays, filled: Array) -> Any:
         found = evaluate(jaxpr, shared[count:], *tokens, *shared[:count], filled)

@@ -1,5 +1,6 @@
 """Rows of zero weight may hold anything, and replacing them never changes an answer."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -133,7 +134,7 @@ def test_drawn_models_agree_with_a_loop_by_hand_or_are_refused(seed):
             assert np.isnan(x).any() and used[1:4].any()  # Only a NaN that is read may be refused.
             continue
         agreed += 1
-        jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-4, 1e-6), got.params, want)
+        chex.assert_trees_all_close(got.params, want, rtol=1e-4, atol=1e-6)
     assert agreed >= 6
 
 

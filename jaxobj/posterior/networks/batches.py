@@ -160,7 +160,7 @@ class Batches(NamedTuple):
     def _total(self, function: Callable[["_Batch", Array], Any]) -> Any:
         """The sum of `function(batch, its number)`."""
         rows = self.shape[0]
-        used = jnp.ones(rows, bool) if self.weights is None else self.weights != 0
+        used = jnp.ones(rows, bool) if self.weights is None else self.weights.astype(bool)
         used = used.reshape(rows, -1).any(-1)
 
         @jax.jit

@@ -13,7 +13,7 @@ from jaxobj._core.display import brief
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import Value, as_pytree
-from jaxobj._solver.backend import ZERO, xp
+from jaxobj._solver.backend import xp
 from jaxobj._solver.flat import jacobian
 from jaxobj._solver.problem import exact_products
 from jaxobj.fit.solution import params_of
@@ -129,7 +129,7 @@ def _draw(model: LinearModel) -> tuple[Any, dict[Fault, Array]]:
     standard, noise = model.noise(mode, 1)
     perturbed = Perturbed(model, system, noise + xp.sqrt(system.precision)[None] * standard)
     draws, found = perturbed.newton(perturbed.lbfgs(xp.broadcast_to(mode.steps, noise.shape)))
-    model.bar.close(ZERO, shares.sum())
+    model.bar.close(xp.zeros_like(found, int), shares.sum())
     mean, samples = model.anchor + mode.steps[0], model.anchor[None] + draws.steps
     result = model.batches.layout.unravel(mean), model.call(_unravel_each, samples), shares.sum()
     return result, {Fault.UNSOLVED: ~(found_mode & counted & found)}

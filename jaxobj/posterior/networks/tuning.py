@@ -156,7 +156,7 @@ def _search(model: LinearModel, noisy: bool) -> tuple[tuple[Array, Array], dict[
     weight = best_weight(xp.where(model.flat, 0, model.center), 0.0)
     first = _Round(start, weight, zero, zero, model.start, zero, np.True_, ZERO)
     last = while_loop(unfinished, advance, first)
-    model.bar.close(ZERO, last.effective)
+    model.bar.close(xp.zeros_like(last.number), last.effective)
     faults = {
         Fault.UNSOLVED: ~last.solved,
         Fault.NO_SIGNAL: silenced(last),
