@@ -19,9 +19,15 @@ _BASE = Range("positive and not 1", lambda x: (x > 0) & (x != 1) & (x < np.inf))
 
 
 def self_information(p: Any, x: ArrayLike, *, base: ArrayLike | None = None) -> Array:
-    """I(x) = −log p(x), in nats; `base=2` gives bits.
+    """The surprise of an observation: I(x) = −log p(x).
 
-    `p` is any object with a `log_prob`.
+    Args:
+        p: Any object with a `log_prob`.
+        x: Observations, as for `log_prob`.
+        base: The base of the logarithms. By default the result is in nats; 2 gives bits.
+
+    Returns:
+        One value for each observation.
 
     Examples:
         >>> from jaxobj import Bernoulli
@@ -37,7 +43,14 @@ def self_information(p: Any, x: ArrayLike, *, base: ArrayLike | None = None) -> 
 
 
 def entropy(p: Distribution, *, base: ArrayLike | None = None) -> Array:
-    """H(P) = E_P[−log P]. For a density it is the differential entropy.
+    """The entropy, H(P) = E_P[−log P]. For a density it is the differential entropy.
+
+    Args:
+        p: A batch of distributions.
+        base: The base of the logarithms. By default the result is in nats; 2 gives bits.
+
+    Returns:
+        An array of shape `p.batch_shape`.
 
     Examples:
         >>> from jaxobj import Categorical
@@ -55,9 +68,15 @@ def entropy(p: Distribution, *, base: ArrayLike | None = None) -> Array:
 
 
 def cross_entropy(p: Distribution, q: Any, *, base: ArrayLike | None = None) -> Array:
-    """H(P, Q) = E_P[−log Q]. The target comes first, as in the mathematics.
+    """The cross-entropy, H(P, Q) = E_P[−log Q]. The target comes first, as in the mathematics.
 
-    With an `Empirical` target, `q` is any object with a `log_prob`.
+    Args:
+        p: The target.
+        q: The model. If `p` is an `Empirical`, this may be any object with a `log_prob`.
+        base: The base of the logarithms. By default the result is in nats; 2 gives bits.
+
+    Returns:
+        One value for each element of the common batch of `p` and `q`.
 
     Examples:
         >>> from jaxobj import Normal
@@ -68,9 +87,17 @@ def cross_entropy(p: Distribution, q: Any, *, base: ArrayLike | None = None) -> 
 
 
 def kl_divergence(p: Distribution, q: Distribution, *, base: ArrayLike | None = None) -> Array:
-    """KL(P‖Q) = E_P[log P − log Q]. It is never negative, and is 0 only when P = Q.
+    """The Kullback-Leibler divergence, KL(P‖Q) = E_P[log P − log Q].
 
-    An `Empirical` `p` needs whole-number samples and a discrete, unbatched `q`.
+    It is never negative, and is 0 only when P = Q.
+
+    Args:
+        p: The target. An `Empirical` needs whole-number samples and a discrete, unbatched `q`.
+        q: The model, over the same events.
+        base: The base of the logarithms. By default the result is in nats; 2 gives bits.
+
+    Returns:
+        One value for each element of the common batch of `p` and `q`.
 
     Examples:
         >>> from jaxobj import Normal
@@ -83,10 +110,18 @@ def kl_divergence(p: Distribution, q: Distribution, *, base: ArrayLike | None = 
 def js_divergence(
     p: Distribution, q: Distribution, *, weight: ArrayLike = 0.5, base: ArrayLike | None = None
 ) -> Array:
-    """w·KL(P‖M) + (1 − w)·KL(Q‖M), for the mixture M = w·P + (1 − w)·Q and w the `weight`.
+    """The Jensen-Shannon divergence, w·KL(P‖M) + (1 − w)·KL(Q‖M) with M = w·P + (1 − w)·Q.
 
-    It is finite even where the supports differ. Both are distributions over classes, or both are
-    `Bernoulli`. The weight broadcasts to their batch.
+    It is finite even where the supports differ.
+
+    Args:
+        p: A distribution over classes, or a `Bernoulli`.
+        q: Another of the same kind.
+        weight: The weight w of `p`, which broadcasts to the batch.
+        base: The base of the logarithms. By default the result is in nats; 2 gives bits.
+
+    Returns:
+        One value for each element of the common batch of `p` and `q`.
 
     Examples:
         >>> from jaxobj import Bernoulli
@@ -116,10 +151,16 @@ def js_divergence(
 
 
 def mutual_information(joint: ArrayLike, *, base: ArrayLike | None = None) -> Array:
-    """I(row; column), of tables of counts or probabilities on the last two axes.
+    """The mutual information of a table's row and column, Σ p(i, j)·log[p(i, j) / (p(i)·p(j))].
 
-    It is never negative, and keeps its digits for a nearly independent table. An empty table, or
-    one with a negative entry, gives NaN.
+    It is never negative, and is accurate for a nearly independent table.
+
+    Args:
+        joint: Counts or probabilities, of shape (..., rows, columns).
+        base: The base of the logarithms. By default the result is in nats; 2 gives bits.
+
+    Returns:
+        An array of shape (...). It is NaN for an empty table, or one with a negative entry.
 
     Examples:
         >>> print(f"{mutual_information([[10_001, 9_999], [9_999, 10_001]]):.4e}")
@@ -129,7 +170,14 @@ def mutual_information(joint: ArrayLike, *, base: ArrayLike | None = None) -> Ar
 
 
 def conditional_entropy(joint: ArrayLike, *, base: ArrayLike | None = None) -> Array:
-    """H(column | row), of tables as for `mutual_information`.
+    """The entropy of a table's column given its row, −Σ p(i, j)·log[p(i, j) / p(i)].
+
+    Args:
+        joint: Counts or probabilities, of shape (..., rows, columns).
+        base: The base of the logarithms. By default the result is in nats; 2 gives bits.
+
+    Returns:
+        An array of shape (...). It is NaN for an empty table, or one with a negative entry.
 
     Examples:
         >>> print(conditional_entropy([[1, 1], [2, 0]], base=2))

@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 
 constant = lax.stop_gradient
 
@@ -90,10 +92,32 @@ def _with_slopes(value: Array, arguments: tuple[Array, ...], slopes: tuple[Array
     return value
 
 
-@functools.partial(_with_slopes.defjvp, symbolic_zeros=True)
+@jax.custom_jvp
+def _with_kept_slopes(
+    value: Array, arguments: tuple[Array, ...], slopes: tuple[Array, ...]
+) -> Array:
+    """The same, but its body has the right derivative too, at no cost once it is compiled.
+
+    Before 0.12, JAX replaces a `custom_jvp` by its body when it differentiates a `scan`. A second
+    derivative through a user's loop would then silently lose these terms.
+    """
+    return value + _ZERO.bind(_linear(value, constant(slopes), arguments).astype(value.dtype))
+
+
 def _with_slopes_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    value = _with_slopes(*primals)
+    value = (_with_kept_slopes if jax.__version_info__ < (0, 12) else _with_slopes)(*primals)
     return value, _linear(value, primals[2], tangents[1])
+
+
+_with_slopes.defjvp(_with_slopes_jvp, symbolic_zeros=True)
+_with_kept_slopes.defjvp(_with_slopes_jvp, symbolic_zeros=True)
+
+_ZERO = Primitive("zero_with_derivative_one")
+_ZERO.def_impl(jnp.zeros_like)
+_ZERO.def_abstract_eval(lambda x: x)
+ad.defjvp(_ZERO, lambda tangent, x: tangent)
+batching.defvectorized(_ZERO)
+mlir.register_lowering(_ZERO, mlir.lower_fun(jnp.zeros_like, multiple_results=False))
 
 
 def _linear(value: Array, slopes: tuple[Array, ...], tangents: tuple[Any, ...]) -> Any:

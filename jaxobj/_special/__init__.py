@@ -1,1 +1,1 @@
-"""Elementwise functions that keep their digits, and exact arithmetic."""
+"""Elementwise functions that stay accurate, and exact arithmetic."""

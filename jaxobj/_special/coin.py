@@ -32,7 +32,7 @@ class Coin(NamedTuple):
         return times(successes, self.success.log) + times(failures, self.failure.log)
 
     def score(self, successes: Array, failures: Array, residual: Array | None = None) -> Array:
-        """The slope of `log_likelihood` in the parameter.
+        """The gradient of `log_likelihood` in the parameter.
 
         Its two terms cancel at the best fit. An accurate `residual`, the successes less their
         expectation, avoids that.
@@ -76,7 +76,7 @@ class Coin(NamedTuple):
         )
 
     def chain(self, slope: Array) -> tuple[Array, Array]:
-        """The `with_slopes` term for a slope in the probability. An infinite one counts as 0."""
+        """The `with_slopes` term for a gradient in the probability. An infinite one counts as 0."""
         certain = jnp.isinf(self.success.log - self.failure.log)  # Here NaN is inf − inf.
         slope = jnp.where(jnp.isinf(slope) | (certain & jnp.isnan(slope)), 0, slope)
         if self.is_logit:

@@ -42,7 +42,7 @@ def given_magnitude(value: Array | None, log: Array | None, allowed: Range = POS
 
 
 def divide_by(x: Array, b: Magnitude) -> Array:
-    """x / b. The slope in a given logarithm skips that in `b`, which can overflow on the way."""
+    """x / b. The gradient in a given logarithm skips that in `b`, which can overflow on the way."""
     value = divide(x, b.value)
     if not b.given_as_log:
         return value

@@ -5,6 +5,7 @@ its skew corrected is within 2e-6 of the distribution function, and takes their 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -42,7 +43,8 @@ def poisson(key: Array, rate: Array, shape: Shape) -> Array:
     """Poisson counts, as floats."""
     (first, second), rate = jax.random.split(_varying(key, rate)), constant(rate)
     small = rate < _LARGE["float32"]  # jax.random.poisson computes in float32 whatever it is given.
-    usable, sample = jnp.broadcast_to(jnp.where(small, rate, 0), shape), jax.random.poisson
+    usable = jnp.broadcast_to(jnp.where(small, rate, 0), shape)
+    sample: Callable[..., Any] = jax.random.poisson
     if any((layout := jax.typeof(usable).sharding).spec):  # JAX 0.10's fails on an explicit mesh.
         sample = jax.sharding.auto_axes(sample, out_sharding=layout)
     exact = sample(first, usable).astype(rate.dtype)

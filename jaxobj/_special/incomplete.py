@@ -32,16 +32,16 @@ _DEPTH = {"float32": 17.0, "float64": 38.0}  # The integral ends where φ reache
 
 
 @jax.jit(static_argnames="small_shapes")
-def gamma_tails(a: Pair, x: Pair, log_x: Array, small_shapes: bool = True) -> Tails:
-    """The tails at x > 0 of the gamma distribution of shape `a` and rate 1.
+def gamma_tails(shape: Pair, x: Pair, log_x: Array, small_shapes: bool = True) -> Tails:
+    """The tails at x > 0 of the gamma distribution of this shape and rate 1.
 
     `x` has no derivative and may have underflowed; `log_x` carries the derivative. Without
     `small_shapes`, the shape must be at least 1.
     """
     x = constant(x).stored()
-    deviance, log_ratio = _deviance(a, x, log_x - jnp.log(a.high))
-    excess = constant(a).minus(constant(x)).high
-    a, point = a.high, refined(exp(log_x), x.high)
+    deviance, log_ratio = _deviance(shape, x, log_x - jnp.log(shape.high))
+    excess = constant(shape).minus(x).high
+    a, point = shape.high, refined(exp(log_x), x.high)
     excess = refined(a - point, excess)
     series = (a < 1) & (point < 1) & small_shapes
     lower = series | (excess > 0)
@@ -64,19 +64,20 @@ def gamma_tails(a: Pair, x: Pair, log_x: Array, small_shapes: bool = True) -> Ta
 
 @jax.jit(static_argnames="small_shapes")
 def beta_tails(
-    a: Pair, b: Pair, odds: tuple[Pair, Pair], logit: Array, small_shapes: bool = True
+    shapes: tuple[Pair, Pair], odds: tuple[Pair, Pair], logit: Array, small_shapes: bool = True
 ) -> Tails:
     """The tails of the beta distribution at the x whose odds x/(1 − x) are odds[0]/odds[1].
 
     The `odds` have no derivative and one may have underflowed; their logarithm `logit` carries the
     derivative. Without `small_shapes`, both shapes must be at least 1.
     """
-    fixed_a, fixed_b, own, other = (x.stored() for x in constant((a, b, *odds)))
+    fixed_a, fixed_b, own, other = (x.stored() for x in constant((*shapes, *odds)))
     split = coin(logit, None)
     total, size = own.plus(other).stored(), fixed_a.plus(fixed_b)
     shares = own.over(total).stored(), other.over(total).stored()
     wins, losses = (size.times(share).stored() for share in shares)
-    a, b, n = a.high, b.high, a.high + b.high
+    a, b = (shape.high for shape in shapes)
+    n = a + b
     log_x, log_y = split.success.log, split.failure.log
     first, up = _deviance(fixed_a, wins, jnp.log(n) + log_x - jnp.log(a))
     second, down = _deviance(fixed_b, losses, jnp.log(n) + log_y - jnp.log(b))
@@ -188,7 +189,7 @@ def _series(a: Array, x: Array, bx: Array) -> Array:
 def _loop(step: Callable[[Any, Any], Any], start: Any, inputs: Any, unroll: int = 1) -> Any:
     """A fold whose gradient recomputes each step, and so stores few arrays.
 
-    The step must not use `with_slopes`: JAX 0.10 forgets that rule here in a second derivative.
+    The step should not use `with_slopes`, which JAX 0.10 keeps in a loop only to second order.
     """
     step = jax.checkpoint(step, prevent_cse=False)  # pyright: ignore[reportPrivateImportUsage]
     return lax.scan(lambda *x: (step(*x), None), start, inputs, unroll=unroll)[0]

@@ -58,7 +58,7 @@ def log_mix(each: Array, logits: Array | None, probs: Array | None, masses: bool
         in_weights = probs, divide(_top_from_rest(excess, weights, weights), _sum(probs))
     else:
         in_weights = logits, _top_from_rest(excess, weights, 1)
-    # Invalid weights have a NaN gradient. A component's own slopes say whether it is invalid.
+    # Invalid weights have a NaN gradient. A component's own gradients say whether it is invalid.
     live = finite | jnp.isnan(_sum(weights))
     return with_slopes(value[..., 0], (each, shares), in_weights, where=live)
 
@@ -68,7 +68,7 @@ def _sum(x: Array) -> Array:
 
 
 def _top_from_rest(slopes: Array, weights: Array, scale: Array | int) -> Array:
-    """Takes the slope of a weight near 1, which cancels, from Σ scale·slopes being 0."""
+    """Takes the gradient of a weight near 1, which cancels, from Σ scale·slopes being 0."""
     dominant = weights > 0.75
     rest = _sum(jnp.where(dominant, 0, scale * slopes))
     return jnp.where(dominant, -rest / jnp.where(dominant, scale, 1), slopes)

@@ -3,6 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +15,7 @@ SERIES_RADIUS = 0.5
 """Below this, eᵘ − 1 − u needs its series. Above it, cancellation costs less than one digit."""
 
 
-def polynomial(coefficients: Sequence[float], x: Array) -> Array:
+def polynomial(coefficients: Sequence[Any], x: Array) -> Array:
     """Σ coefficients[k]·xᵏ, by Horner's rule."""
     total = jnp.full_like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):

@@ -75,7 +75,7 @@ def factorial_remainder(k: Array) -> Array:
 
 
 def factorial_slope(k: Array) -> Array:
-    """ψ(k + 1) − log k, the slope of `factorial_remainder`. At 0 it is ψ(1) alone."""
+    """ψ(k + 1) − log k, the gradient of `factorial_remainder`. At 0 it is ψ(1) alone."""
     growth = jnp.log1p(reciprocal(jnp.where(k == 0, 1, k)))
     return jnp.where(k == 0, jnp.log1p(k), growth) - digamma_remainder(k + 1)
 

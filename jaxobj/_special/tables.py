@@ -41,7 +41,7 @@ def conditional_entropy(table: Array) -> Array:
 
 
 def _expectation(table: Array, pointwise: Array, accurate: Array | None = None) -> Array:
-    """The mean of a pointwise quantity whose own changes average to 0. Infinite slopes are 0."""
+    """The mean of a pointwise quantity whose own changes average to 0. Infinite gradients are 0."""
     total, finite = _margins(table)[2], ~jnp.isinf(pointwise)
     pointwise = jnp.where(finite, pointwise, 0)
     mean = (divide(table, total) * pointwise).sum((-2, -1), keepdims=True)

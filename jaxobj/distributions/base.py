@@ -99,7 +99,14 @@ class Distribution(Value, abc.ABC):
     def log_prob(self, x: ArrayLike) -> Array:
         """The log-probability of each observation, with no constant dropped.
 
-        It is −inf outside the support and NaN for a NaN observation, both with zero gradient.
+        Args:
+            x: Observations of shape `(..., *event_shape)`. Their leading axes broadcast with the
+                batch, to the shape of one of the two.
+
+        Returns:
+            One value for each observation: the logarithm of a probability for a discrete family,
+            and of a density otherwise. It is −inf outside the support and NaN for a NaN
+            observation, both with zero gradient.
         """
         return reported(self, x, lambda x: self._at(x, "log_density"))
 
@@ -178,10 +185,16 @@ class Distribution(Value, abc.ABC):
         return _evaluate(self, "_at_level", self._observed(level, "level"))
 
     def sample(self, key: Array, shape: int | Sequence[int] = ()) -> Array:
-        """Independent draws, of shape `shape + batch_shape + event_shape`.
+        """Independent random draws.
 
-        Continuous draws are differentiable in the parameters. Counts are floats, so that an
-        invalid parameter can give NaN and a large count cannot overflow.
+        Args:
+            key: A random key.
+            shape: The number of draws, or a shape.
+
+        Returns:
+            An array of shape `shape + batch_shape + event_shape`. Continuous draws are
+            differentiable in the parameters. Counts are floats, so that an invalid parameter can
+            give NaN and a large count cannot overflow.
         """
         return _sample(self, as_key(key, "key"), _as_shape(shape))
 

@@ -47,6 +47,8 @@ class Trials(Distribution):
 class Bernoulli(Trials):
     """One trial with outcomes 0 and 1. Its NLL is the binary cross-entropy.
 
+    log_prob(y) = y·log(p) + (1 − y)·log(1 − p), where p = sigmoid(logits).
+
     `log_prob` takes any y in [0, 1], as a soft label. One that is outside by at most 1e-5
     counts as 0 or 1.
 

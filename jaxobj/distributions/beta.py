@@ -67,7 +67,7 @@ class Beta(Distribution):
         (a, b), x = self._valid(), flushed(self._as_float(x))
         point = jnp.where((x > 0) & (x < 1), x, 0.5)
         odds = as_pair(point), difference(jnp.ones_like(point), constant(point))
-        tails = beta_tails(as_pair(a), as_pair(b), odds, jnp.log(point) - jnp.log1p(-point))
+        tails = beta_tails((as_pair(a), as_pair(b)), odds, jnp.log(point) - jnp.log1p(-point))
         return tails.at_ends(x, x <= 0, x >= 1)
 
     def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:

@@ -24,6 +24,8 @@ from jaxobj.distributions.registry import register_entropy, register_kl
 class Binomial(Trials):
     """The number of successes in independent trials. Counts may be fractional.
 
+    With n trials, log_prob(k) = log C(n, k) + k·log(p) + (n − k)·log(1 − p).
+
     The KL needs equal `trials`, and is NaN where they differ. `sample` and the entropy need
     whole ones.
 
@@ -100,7 +102,7 @@ class Binomial(Trials):
             odds = as_pair(parameter), difference(one.high, constant(parameter))
             logit = coin.coin(None, parameter).log_odds()
         # More than k successes means that the (k + 1)th smallest of n uniform numbers is below p.
-        above, below = beta_tails(count, one.where(beyond, rest), odds, logit, small_shapes=False)
+        above, below = beta_tails((count, one.where(beyond, rest)), odds, logit, small_shapes=False)
         tails = Tails(below, above).at_ends(x, (x < 0) | (always & ~beyond), beyond | never)
         if p.is_logit:
             return tails

@@ -22,6 +22,8 @@ from jaxobj.distributions.classes import Classes
 class Categorical(Classes):
     """One of several classes. Its NLL is the softmax cross-entropy.
 
+    log_prob(k) = logits[k] − logsumexp(logits)
+
     A row with no possible class gives NaN, which a zero weight removes.
 
     Args:

@@ -134,14 +134,16 @@ class Classes(Distribution):
         """The first class at which the cumulative probability reaches a share in (0, 1]."""
         q = constant(self._rows(share.dtype)())
         weights = q.weights(q.top())
+        running = weights.cumsum(-1)
         # A parallel sum may creep up across an impossible class, which could then be drawn.
-        below = lax.cummax(jnp.where(weights == 0, 0, weights.cumsum(-1)), weights.ndim - 1)
-        target = share * below[..., -1]
+        below = jnp.where(weights == 0, 0, running)
+        target = share * below.max(-1)
         if is_sharded(below) or self.num_classes <= _FEW or share.shape == below.shape[:-1]:
-            found = (below < target[..., None]).sum(-1, dtype=jnp.int32)  # One pass, and no loop.
+            found = (below >= target[..., None]).argmax(-1).astype(jnp.int32)  # One pass, no loop.
         else:
-            found = jnp.vectorize(jnp.searchsorted, signature="(k),()->()")(below, target)
-        return jnp.where(below[..., -1] > 0, found, -1)
+            search = jnp.vectorize(jnp.searchsorted, signature="(k),()->()")
+            found = search(lax.cummax(below, below.ndim - 1), target)
+        return jnp.where(running[..., -1] > 0, found, -1)
 
     def _cast(self, x: Array, dtype: np.dtype) -> Array:
         return jnp.asarray(x)  # The kernels widen a tile at a time.

@@ -16,7 +16,7 @@ from jaxobj._special.tails import Tails
 def as_counts(x: Array, dtype: np.dtype) -> tuple[Pair, Array]:
     """The counts, with 0 for those outside the support, and the mask of those inside.
 
-    A fill value near the largest float counts as infinite, since its slopes would overflow.
+    A fill value near the largest float counts as infinite, since its gradients would overflow.
     """
     high, low = as_pair(x, dtype)
     inside = (high >= 0) & (high < jnp.finfo(dtype).max / 1024)
@@ -87,5 +87,5 @@ def _walk_from_mode(odds: Array, log_odds: Array, trials: Array | None, steps: i
     start, distances = (one, one, (0 * one,) * 4), jnp.arange(1, steps + 1, dtype=odds.dtype)
     sums = lax.scan(step, start, distances)[0][2]
     surprise, offset, joint = (x / (1 + sums[0]) for x in sums[1:])
-    # The slope in the natural parameter is the covariance of the count and its surprise.
+    # The gradient in the natural parameter is the covariance of the count and its surprise.
     return with_slopes(jnp.log1p(sums[0]) + surprise, (log_odds, joint - offset * surprise))

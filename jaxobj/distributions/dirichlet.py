@@ -114,7 +114,7 @@ class Dirichlet(Distribution):
 
 
 def share_terms(a: Array, total: Array, x: Array, residual: Array) -> tuple[Array, Array]:
-    """One share's part of the log-density, and the log-density's slope in its concentration.
+    """One share's part of the log-density, and the log-density's gradient in its concentration.
 
     `residual` is a − total·x, accurately. The log-density is the parts and g(total).
     """
@@ -181,7 +181,7 @@ def _compare(p: Dirichlet, q: Dirichlet) -> _Comparison:
 
 
 def _slopes_in_target(a: Array, weights: Array, residual: Array) -> Array:
-    """The slopes in `a` of −Σ weights·E log x, given the accurate `_residuals(weights, a)`."""
+    """The gradients in `a` of −Σ weights·E log x, given the accurate `_residuals(weights, a)`."""
     plain = divide(weights, a) - divide(_sum(weights), _sum(a))
     bends = _sum(weights) * curvature(_sum(a)) - weights * curvature(a)
     return bends - refined(plain, residual / a)

@@ -124,7 +124,7 @@ class Gamma(Distribution):
         (a, rate), (b, other_rate) = self._valid(), q._valid()
         log_scaled = jnp.log(a) + jnp.log(other_rate) - jnp.log(rate)
         scaled = Magnitude(divide(a * other_rate, rate), log_scaled)
-        # The slopes divide by the rate again, and its square may overflow.
+        # The gradients divide by the rate again, and its square may overflow.
         gap = rounded_here(constant(cross_difference(a, other_rate, b, rate) / rate))
         gap = refined(scaled.value - b, gap)
         return scaled.value, gap, log_ratio(scaled, magnitude(b), gap)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -86,7 +86,7 @@ class Huber(LocationScale):
         t = jnp.where(outer, t, normal_quantile(middle))
         return t * jnp.where(level.lower, -1, 1).astype(t.dtype)
 
-    def fisher_form(self) -> Callable[[Self], Array]:
+    def fisher_form(self) -> Callable[[Any], Array]:
         q = self.aligned()
         delta, outer, inner_square = _moments(q)
 

@@ -122,7 +122,9 @@ def _sum_weights(size: int) -> list[np.ndarray]:
     basis = (np.arange(size) + 0.5)[:, None] * legendre.legvander(nodes, size - 1).T * weights
     found, factors = [weights / 2], [Fraction(1)]  # The factors are the series of x/sinh(x).
     for k in range(1, size // 2):
-        factors.append(-sum(f / math.factorial(2 * (k - j) + 1) for j, f in enumerate(factors)))
+        factors.append(
+            -Fraction(sum(f / math.factorial(2 * (k - j) + 1) for j, f in enumerate(factors)))
+        )
         ends = legendre.legval(np.array([-1.0, 1.0]), legendre.legder(basis, 2 * k - 1))
         found.append(float(factors[k]) * (ends[:, 1] - ends[:, 0]) / 2)
     return found

@@ -93,7 +93,7 @@ class _Comparison(NamedTuple):
     distance: Array  # E_p|x − q.loc| / q.scale
     offset: Array  # The part of `distance` that the gap between the medians adds.
     shortfall: Array  # t − log(1 + t)
-    terms: tuple[tuple[Array, Array], ...]  # The slopes in everything but p's scale.
+    terms: tuple[tuple[Array, Array], ...]  # The gradients in everything but p's scale.
 
 
 def _compare(p: Laplace, q: Laplace) -> _Comparison:

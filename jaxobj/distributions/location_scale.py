@@ -57,7 +57,7 @@ class LocationScale(Scaled):
     """A family of the form loc + scale·noise, with its scale given as itself or as `log_scale`.
 
     A subclass describes the noise, by the methods whose names start with `noise`. This class
-    standardises the observations without losing digits, and handles the edges.
+    standardises the observations accurately, and handles the edges.
     """
 
     def __init__(

@@ -22,6 +22,8 @@ from jaxobj.distributions.warped_normal import WarpedNormal
 class LogNormal(WarpedNormal):
     """A positive number whose logarithm is N(loc, scale²).
 
+    log_prob(x) is that normal's at log x, less log x.
+
     Args:
         loc: The mean of the logarithm.
         scale: Its standard deviation.

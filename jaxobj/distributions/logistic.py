@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -61,7 +61,7 @@ class Logistic(LocationScale):
         missing = jnp.isnan(lower) | jnp.isnan(upper)
         return on_support(jnp.where(missing, 0, value), (width > 0) & (value != -jnp.inf), missing)
 
-    def fisher_form(self) -> Callable[[Self], Array]:
+    def fisher_form(self) -> Callable[[Any], Array]:
         def half_square(change: Self) -> Array:
             shift, stretch = self.aligned().standardized_change(change.aligned())
             return shift**2 / 6 + stretch**2 * ((math.pi**2 + 3) / 18)

@@ -29,6 +29,8 @@ _ROUNDING = 0.01  # bfloat16 arithmetic can leave a matrix this far from symmetr
 class MultivariateNormal(Distribution):
     """A Gaussian over vectors, on the last axis. A shared covariance is factorised once.
 
+    log_prob(x) = −½·(x − loc)ᵀ·Σ⁻¹·(x − loc) − ½·log det(2π·Σ), where Σ is the covariance.
+
     A covariance that is not symmetric and positive definite gives NaN, and so does a
     `scale_tril` that is not lower triangular with a positive diagonal.
 

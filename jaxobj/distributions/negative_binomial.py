@@ -29,6 +29,9 @@ from jaxobj.distributions.counts import as_counts, count_residual, next_count, w
 class NegativeBinomial(Distribution):
     """Overdispersed counts, of variance mean + mean²/concentration. Counts may be fractional.
 
+    With r the concentration and p = mean/(mean + r),
+    log_prob(k) = log Γ(k + r) − log Γ(r) − log k! + k·log(p) + r·log(1 − p).
+
     Args:
         mean: The mean; it may be 0.
         log_mean: Its logarithm, in place of `mean`.
@@ -91,7 +94,7 @@ class NegativeBinomial(Distribution):
             as_pair(r.value).where(plain, as_pair(exp(constant(logit)))),
             exact_value(mean).where(plain, as_pair(jnp.ones_like(logit))),
         )
-        tails = beta_tails(as_pair(r.value), count, odds, logit)
+        tails = beta_tails((as_pair(r.value), count), odds, logit)
         tails = tails.at_ends(x, (x < 0) | (always & ~beyond), beyond | never)
         return with_zero_mean(tails, x, self.given("mean"))
 
@@ -121,7 +124,7 @@ class NegativeBinomial(Distribution):
         value = deviance(k, wins.value, up) + deviance(r, losses.value, down)
         value += binomial_remainder(k, r) + jnp.log1p(k / r)
 
-        # The slope of `down` in r is 1/(k + r) − 1/(mean + r), which cancels when r is large.
+        # The gradient of `down` in r is 1/(k + r) − 1/(mean + r), which cancels when r is large.
         down_in_r = -divide(divide(residual, r), trials)
         along_mean = (mean.log, -win.value) if mean.given_as_log else (mean.value, -loss.value / r)
         down = with_slopes(down, along_mean, (r, down_in_r), (k, 1 / trials))
@@ -131,7 +134,7 @@ class NegativeBinomial(Distribution):
         else:
             plain = (divide_or_zero(k, mean.value) - 1) * loss.value
             in_mean = mean.value, refined(plain, jnp.where(k == 0, plain, residual / mean.value))
-        # The digamma functions of the slopes, less the logarithms that `up` and `down` hold.
+        # The digamma functions of the gradients, less the logarithms that `up` and `down` hold.
         error_slope = stirling_error(trials, 1)
         errors = error_slope - stirling_error(r, 1)
         errors = refined(errors, jnp.where(k == 0, 0, errors))

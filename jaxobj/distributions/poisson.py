@@ -34,6 +34,8 @@ from jaxobj.distributions.registry import register_entropy, register_kl
 class Poisson(Distribution):
     """Counts whose variance equals their mean. Counts may be fractional.
 
+    log_prob(k) = k·log(rate) − rate − log k!
+
     Args:
         rate: The mean; it may be 0.
         log_rate: Its logarithm, in place of `rate`: a Poisson regression's linear predictor.

@@ -60,7 +60,7 @@ def _bisect(q: "Distribution", lower: Array, target: Array) -> Array:
 
     like = excess(jnp.zeros_like(target))  # Only its shape and its sharding are used.
     start = jnp.zeros_like(like, bits.dtype), jnp.zeros_like(like, bool)
-    short, invalid = lax.scan(step, start, bits)[0]
+    short, invalid = lax.scan(step, start, jnp.asarray(bits))[0]
     x = as_float(short + 1)
     return jnp.where(invalid, jnp.nan, jnp.where(x == -info.max, -jnp.inf, x))
 

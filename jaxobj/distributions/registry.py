@@ -90,4 +90,4 @@ def _entropy_plus_kl(p: Distribution, q: Distribution) -> Array | None:
     """The cross-entropy of any pair that has no rule of its own."""
     divergence = KL(p, q)
     entropy = None if divergence is None else ENTROPY(p)
-    return None if entropy is None else entropy + divergence
+    return None if entropy is None or divergence is None else entropy + divergence

@@ -27,6 +27,8 @@ _DEGREES = Range("positive", lambda x: x > 0)
 class StudentT(LocationScale):
     """A Gaussian with heavy tails: an outlier's pull on `loc` fades as it moves away.
 
+    With z = (x − loc)/scale, the density is proportional to (1 + z²/df)^(−(df + 1)/2).
+
     Args:
         df: The degrees of freedom. 1 is the Cauchy distribution, and inf is `Normal`.
         loc: The median.
@@ -54,7 +56,7 @@ class StudentT(LocationScale):
         return jnp.where(self.df == jnp.inf, gaussian, self._heavy_log_density(x))
 
     def noise_log_density(self, z: Array) -> Array:
-        """That of infinite degrees of freedom. The others need no z, which may overflow."""
+        """The normal's, for an infinite `df`. A finite one avoids z, which may overflow."""
         z = jnp.where(self.df == jnp.inf, z, 0)
         return -0.5 * z * z - HALF_LOG_2PI
 
@@ -71,7 +73,7 @@ class StudentT(LocationScale):
             exact.times(one.where(size > 1, exact)),
         )
         half = as_pair(jnp.full_like(df, 0.5))
-        outside, within = beta_tails(as_pair(df / 2), half, odds, jnp.log(df) - 2 * jnp.log(size))
+        outside, within = beta_tails((as_pair(df / 2), half), odds, jnp.log(df) - 2 * jnp.log(size))
         # Near 0 the odds have no derivative, and three terms of the Taylor series are exact.
         near = jnp.where(central, jnp.where(lower, -z, z), 0)
         inner = 2 * exp(_log_normalizer(df)) * near * (1 - near * near * (1 + reciprocal(df)) / 6)

@@ -34,6 +34,9 @@ def gaussian_prior(
         select: The leaves covered: a glob, a list of globs, a prefix tree of bools or a function
             that returns one. By default, every floating-point leaf.
 
+    Returns:
+        A `Prior`. Called on the parameters, it gives their log-density as one number.
+
     Examples:
         >>> prior = gaussian_prior(scale=0.5, select="w")
         >>> print(f"{prior({'w': jnp.array([1.0, 0.0]), 'b': 7.0}):.4f}")
@@ -48,8 +51,16 @@ def laplace_prior(
 ) -> Prior:
     """Laplace(loc, scale) on each selected entry: the L1 penalty, which gives exact zeros.
 
-    `rate` is 1/scale, and entries with rate 0 have a flat prior. The other arguments are those
-    of `gaussian_prior`.
+    Each entry adds log(rate/2) − rate·|w − loc|.
+
+    Args:
+        scale: The mean absolute deviation: a scalar, or a tree that is a prefix of the parameters.
+        rate: 1/scale, in place of `scale`. Entries with rate 0 have a flat prior.
+        loc: The value that entries are pulled to.
+        select: The leaves covered, as for `gaussian_prior`.
+
+    Returns:
+        A `Prior`. Called on the parameters, it gives their log-density as one number.
 
     Examples:
         >>> print(f"{laplace_prior(rate=2.0)(jnp.array([1.0, -0.5])):.1f}")
@@ -62,6 +73,14 @@ def laplace_prior(
 def elastic_net_prior(*, rate: PyTree, precision: PyTree, select: Select = None) -> Prior:
     """The normalised density ∝ exp(−rate·|w| − precision·w²/2) on each selected entry.
 
+    Args:
+        rate: The strength of the L1 term: a scalar, or a tree that is a prefix of the parameters.
+        precision: The strength of the L2 term, likewise. Either may be 0.
+        select: The leaves covered, as for `gaussian_prior`.
+
+    Returns:
+        A `Prior`. Called on the parameters, it gives their log-density as one number.
+
     Examples:
         >>> print(f"{elastic_net_prior(rate=1.0, precision=1.0)(0.0):.4f}")
         -0.2711
@@ -72,7 +91,15 @@ def elastic_net_prior(*, rate: PyTree, precision: PyTree, select: Select = None)
 
 
 def prior_from(distribution: Any, *, select: Select = None) -> Prior:
-    """Any object with a `log_prob`, independently on every selected entry.
+    """A distribution, independently on every selected entry: Σ distribution.log_prob(w).
+
+    Args:
+        distribution: Any object with a `log_prob`, whose parameters broadcast to each leaf. One
+            with a kink, such as `AsymmetricLaplace`, holds entries exactly at its `loc`.
+        select: The leaves covered, as for `gaussian_prior`.
+
+    Returns:
+        A `Prior`. Called on the parameters, it gives their log-density as one number.
 
     Examples:
         >>> from jaxobj import StudentT

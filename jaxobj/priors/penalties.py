@@ -12,6 +12,12 @@ from jaxobj.priors.terms import Selective, add_up
 def l2_penalty(select: Select = None) -> "Penalty":
     """penalty(params) = ½‖w‖². With the ½, its weight α is both a precision and a decay rate.
 
+    Args:
+        select: The leaves covered, as for `gaussian_prior`.
+
+    Returns:
+        A `Penalty`, for `regularized_objective`. Called on the parameters, it gives one number.
+
     Examples:
         >>> print(l2_penalty("w")({"w": jnp.array([3.0, 4.0]), "b": 1.0}))
         12.5
@@ -21,6 +27,12 @@ def l2_penalty(select: Select = None) -> "Penalty":
 
 def l1_penalty(select: Select = None) -> "Penalty":
     """penalty(params) = ‖w‖₁. Its gradient at 0 is 0.
+
+    Args:
+        select: The leaves covered, as for `gaussian_prior`.
+
+    Returns:
+        A `Penalty`, for `regularized_objective`. Called on the parameters, it gives one number.
 
     Examples:
         >>> print(l1_penalty()(jnp.array([3.0, -4.0])))

@@ -22,6 +22,12 @@ def gaussian_product(*priors: Prior) -> Prior:
     On each entry the precisions add, and the mean is the precision-weighted mean of the means.
     Use it for weight decay beside elastic weight consolidation, or for several earlier tasks.
 
+    Args:
+        *priors: Results of `gaussian_prior`.
+
+    Returns:
+        A `Prior`. Called on the parameters, it gives their log-density as one number.
+
     Examples:
         >>> decay, anchor = gaussian_prior(precision=1.0), gaussian_prior(precision=3.0, loc=2.0)
         >>> print(jax.grad(gaussian_product(decay, anchor))(1.5) == 0)

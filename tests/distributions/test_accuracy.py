@@ -24,8 +24,11 @@ TAILS = {
 
 
 def marked(case, dtype):
-    """The cases that are built from others, or have long oracles, are left to the slow tests."""
-    slow = case in COSTLY or dtype == "float64"
+    """Of the costly cases, `make test` takes each family's density and one incomplete function."""
+    quick = re.search(r"log_prob$|Gamma log_cdf", case.name) and not re.search(
+        r"\((log_|probs)", case.name
+    )
+    slow = (case in COSTLY and not quick) or dtype == "float64"
     return pytest.param(case, dtype, id=f"{case.name}-{dtype}", marks=[pytest.mark.slow] * slow)
 
 

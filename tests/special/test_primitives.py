@@ -1,10 +1,12 @@
 """The stable primitives, each against mpmath."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from mpmath import mp
 
+import jaxobj
 from jaxobj._core.derivatives import derivative, divide, times
 from jaxobj._special import deviance, exact, series, stirling
 
@@ -107,3 +109,16 @@ def test_a_zero_weight_removes_a_value_that_is_not_finite():
     values = np.float32([np.inf, np.nan, 2])
     got, slopes = jax.vmap(jax.value_and_grad(times, (0, 1)))(np.zeros(3, np.float32), values)
     np.testing.assert_array_equal([got, *slopes], [[0, 0, 0], [0, 0, 2], [0, 0, 0]])
+
+
+def test_a_second_derivative_through_a_loop_keeps_the_closed_form_terms():
+    def total(w):
+        def each(y):
+            return jaxobj.Poisson(log_rate=w).log_prob(y) + jaxobj.Normal(
+                1.0, log_scale=w
+            ).log_prob(y)
+
+        return jax.lax.map(each, jnp.array([1.0, 3.0])).sum()
+
+    want = -2 * np.exp(0.3) - 8 * np.exp(-0.6)
+    np.testing.assert_allclose(jax.hessian(total)(0.3), want, rtol=1e-5)
