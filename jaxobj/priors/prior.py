@@ -9,6 +9,7 @@ from jax import Array
 
 from jaxobj._core.arrays import promote
 from jaxobj._core.display import name_of
+from jaxobj._core.listening import listening
 from jaxobj._core.paths import leaves_with_paths, show
 from jaxobj._core.types import PyTree
 from jaxobj._core.value import as_pytree
@@ -62,7 +63,9 @@ class Prior(Term):
             x if kink is None else off_kink(x, kink) for x, kink in zip(leaves, kinks, strict=True)
         ]
         costs = (cost(promote(x), kink) for x, kink in zip(moved, kinks, strict=True) if kink)
-        return add_up([self(structure.unflatten(moved)), *map(jnp.asarray, costs)])
+        with listening(None):  # The solver knows these kinks, and must not find them again.
+            value = self(structure.unflatten(moved))
+        return add_up([value, *map(jnp.asarray, costs)])
 
     def moments(self, params: PyTree) -> list[Moments | None] | None:
         """If this is a Gaussian: each leaf's mean and precision, or `None` for one left out."""
