@@ -21,7 +21,7 @@ def test_every_agreement_holds_and_the_figure_is_saved(tmp_path, capsys):
 
 def test_a_failed_agreement_is_a_failed_run(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(demo, "weight_decay", lambda: ("", [], {"SGD": [1.0] * demo.STEPS}))
-    monkeypatch.setattr(demo, "adamw", lambda: ("", [], {}))
+    monkeypatch.setattr(demo, "adamw", lambda: ("", [], {"AdamW": [1.0], "MAP": [1.0]}))
     monkeypatch.setattr(demo, "regression", lambda: ("", [demo.Row("lasso", 1e-3, False)]))
     assert demo.main(["--figure", str(tmp_path / "figure.png")]) == 1
     assert "FAILED" in capsys.readouterr().out
