@@ -25,21 +25,23 @@ State = TypeVar("State")
 
 ZERO = np.int32(0)
 
+_HOST_TYPES = {np.ndarray, np.float64, np.bool_, np.int32, np.int64, float, int}  # a quick test
+
 
 def is_traced(*trees: Any) -> bool:
     """Whether any leaf is a JAX tracer."""
-    return not is_concrete(trees)
+    return not _HOST_TYPES.issuperset(map(type, trees)) and not is_concrete(trees)
 
 
 def namespace(*trees: Any) -> Any:
     """`jax.numpy` or `numpy`, for a function such as `arange` that takes no array."""
-    return jnp if is_traced(trees) else np
+    return jnp if is_traced(*trees) else np
 
 
 class _Dispatcher:
     def __getattr__(self, name: str) -> Callable[..., Array]:
         def function(*arguments: Any, **options: Any) -> Array:
-            return getattr(namespace(arguments), name)(*arguments, **options)
+            return getattr(namespace(*arguments), name)(*arguments, **options)
 
         setattr(self, name, function)
         return function

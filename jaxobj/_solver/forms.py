@@ -20,7 +20,7 @@ _NEW_COLUMNS = 32  # They cost about as much as two gradients, as the data are r
 
 
 class Effort(enum.IntEnum):
-    """How much work the next measurement of a matrix deserves."""
+    """How much work the next measurement of a matrix, or of its diagonal, deserves."""
 
     NONE = 0  # The point has hardly moved since the last.
     ROUGH = 1  # The first, far from the minimum.
@@ -92,7 +92,7 @@ class Products(Form):
 
     def measure(self, point: Point, state: Any, effort: Array, steps: Array) -> tuple[Any, Any]:
         product = self.curvature.product(point.x)
-        diagonal = equilibrate(product, state, steps)
+        diagonal = when(effort != Effort.NONE, lambda: equilibrate(product, state, steps), state)
         return self.restore(diagonal, product), diagonal
 
     def restore(self, state: Any, hessian: Product) -> Quadratic:

@@ -13,6 +13,7 @@ from jaxobj._solver.stationarity import SIGNIFICANT, Assessment, assess, value_r
 from jaxobj._solver.status import RUNNING, Status
 
 _ROUGH_STEPS = 4  # Steps on a first matrix that was estimated from some of the rows.
+_MOST_POLISHING = 200  # Newton's method needs more only if roundoff hides some curvature.
 
 
 class Advance(NamedTuple):
@@ -84,6 +85,7 @@ class _Loop(NamedTuple):
     method: Any
     effort: Array
     record: _Record
+    stationary_checks: Array = ZERO  # in a row
 
 
 def descend(
@@ -110,6 +112,8 @@ def descend(
         bar.report(steps, found.residual)
 
         is_stalled = record.idle_steps > xp.maximum(method.patience, steps // 4)
+        stationary_checks = xp.where(found.is_stationary, loop.stationary_checks + 1, 0)
+        is_stalled |= (stationary_checks > _MOST_POLISHING) & method.polishes
         is_last = (steps >= max_steps) | form.gives_up(point, quadratic)
         is_polished = found.step_is_negligible | (record.idle_checks >= 2) | is_stalled | is_last
         is_done = found.is_stationary & found.is_located & (is_polished | (not method.polishes))
@@ -137,7 +141,7 @@ def descend(
         effort = select(reuse | ~running, np.int32(Effort.NONE), np.int32(Effort.FULL))
         curvature = select(undo & running, loop.stop.curvature, curvature)
         stop = Stop(after.point, curvature, found, steps + after.steps, status)
-        return _Loop(stop, after.state, effort, record)
+        return _Loop(stop, after.state, effort, record, stationary_checks)
 
     first = problem.point(start)
     worst = xp.full_like(first.value, np.inf)

@@ -82,6 +82,8 @@ class Newton:
         if wanted > 1:  # After a relative move of 1%, the last matrix is as good as a new one.
             is_near = abs(last.point.x - point.x) * diagonal <= 0.01 * quadratic.abs_matvec(point.x)
             can_reuse = last.step_is_small & is_near.all()
+        if isinstance(quadratic, MatrixFree):  # Only the scale is reused, which need not be exact.
+            can_reuse = last.damping_is_falling
         onward = last.point, Damping(last.amount, last.growth, scale, point, own_scale)
         back = state.anchor, state._replace(amount=30 * state.amount)
         point, state = select(undo, back, onward)

@@ -29,7 +29,7 @@ MAX_STEPS = 20_000
 
 _WORKING_SETS = 256, 1024  # The first one's factorisation costs about a gradient of a wide problem.
 _COSTLY_SIZE, _COSTLY_WORK = 256, 1e8  # Above these parameters and rows·parameters², try products,
-_TRIAL_STEPS, _TRIAL_PRODUCTS = 20, 60  # until they have cost as much as the matrices would.
+_TRIAL_STEPS, _TRIAL_PRODUCTS = 20, 100  # until they have cost as much as the matrices would.
 _NO_DERIVATIVE = (
     "A fit of a likelihood with kinks has no derivative here: its minimiser jumps, or stands "
     "still, as the rows on the kinks change. Use a smooth family such as Huber or Logistic, or "

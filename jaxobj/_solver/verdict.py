@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxobj._solver.backend import Array, norm, select, xp
+from jaxobj._solver.backend import Array, norm, repeat, select, set_at, when, xp
 from jaxobj._solver.inspection import UNSEEN, Inspection
-from jaxobj._solver.stationarity import relative_accuracy
+from jaxobj._solver.quadratic import MatrixFree, ScaledHessian
+from jaxobj._solver.stationarity import GRADIENT_ROUNDOFF, relative_accuracy
 from jaxobj._solver.status import Status
 
 
@@ -25,20 +26,15 @@ class Finding(NamedTuple):
 def is_certain(at: Inspection) -> Array:
     """Whether the Hessian is so far from singular that the last point must be the minimiser.
 
-    Solving H·z = v for a random v gives ‖z‖ ≥ |v's part along the weakest direction| / λ. That
-    bounds the least eigenvalue λ, and with it the error that the gradient and its roundoff allow.
+    Without a matrix `examine` is costly, so one flat direction of few coordinates is allowed for,
+    such as the shift of all of a classifier's intercepts.
     """
     if not at.is_float64:  # The bound is too coarse ever to pass.
         return np.False_
-    problem, system, wanted = at.problem, at.system, at.stop.status == Status.CONVERGED
-    # The factor of 100 allows for a random vector that has little in the weakest direction.
-    roundoff = 100 * problem.eps * at.stop.assessment.gradient_scale
-    gradient = system.scale * (abs(problem.subgradient(at.point)) + roundoff)
-    terms = xp.where(system.free, abs(at.point.x) * xp.sqrt(at.quadratic.diagonal), np.inf)
-    max_norm = relative_accuracy(at.tol) * terms.min() / norm(gradient)
-    solve = system.solver(problem.least_damping, UNSEEN / problem.size**0.5, max_norm)
-    found = solve(xp.where(wanted, system.random(0), 0))
-    is_bounded = wanted & found.solved & (norm(found.solution) < max_norm)
+    wanted = at.stop.status == Status.CONVERGED
+    is_bounded, solution = _error_is_bounded(at, at.system, wanted)
+    if isinstance(at.quadratic, MatrixFree) and at.problem.region is None:
+        is_bounded |= when(wanted & ~is_bounded, lambda: _is_redundant(at, solution), np.False_)
     return is_bounded & ~at.probes.falls_beyond(at.stop.assessment, is_bounded)
 
 
@@ -122,6 +118,36 @@ CHECKS: dict[Status, Callable[[Inspection], Finding]] = {
     Status.STALLED: stalled,
     Status.ILL_CONDITIONED: ill_conditioned,
 }
+
+
+def _error_is_bounded(at: Inspection, system: ScaledHessian, wanted: Array) -> tuple[Array, Array]:
+    """Whether the gradient and its roundoff allow only a small error; and z.
+
+    Solving H·z = v for a random v gives ‖z‖ ≥ |v's part along the weakest direction| / λ, which
+    bounds the least eigenvalue λ. The factor of 100 allows for that part being small.
+    """
+    problem = at.problem
+    roundoff = 100 * problem.eps * at.stop.assessment.gradient_scale
+    gradient = system.scale * (abs(problem.subgradient(at.point)) + roundoff)
+    terms = xp.where(system.free, abs(at.point.x) * xp.sqrt(at.quadratic.diagonal), np.inf)
+    max_norm = relative_accuracy(at.tol) * terms.min() / norm(gradient)
+    solve = system.solver(problem.least_damping, UNSEEN / problem.size**0.5, max_norm)
+    found = solve(xp.where(wanted, system.random(0), 0))
+    return wanted & found.solved & (norm(found.solution) < max_norm), found.solution
+
+
+def _is_redundant(at: Inspection, weak: Array) -> Array:
+    """Whether a vector's largest entries hold a flat direction, without which all is certain."""
+    system, size = at.system, abs(weak)
+    support = size > 0.1 * size.max()
+    part = ScaledHessian(system.hessian, at.quadratic, support & (support.sum() <= 100))
+    solve = part.solver(at.shift, UNSEEN**2)
+    null = repeat(2, lambda _, v: v - solve(part.product(v)).solution, xp.where(part.free, weak, 0))
+    null = null / norm(null)
+    is_null = norm(system.product(null)) <= GRADIENT_ROUNDOFF * at.problem.eps
+    is_flat = is_null & at.probes.profile(system.scale * null, is_null).is_flat
+    rest = ScaledHessian(system.hessian, at.quadratic, set_at(system.free, size.argmax(), False))
+    return _error_is_bounded(at, rest, is_flat)[0]
 
 
 def _is_accurate(at: Inspection) -> Array:
