@@ -7,7 +7,7 @@ from jaxobj._solver.backend import Array
 from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.kinked.model import relax
 from jaxobj._solver.krylov import positive, pseudo_random
-from jaxobj._solver.problem import Problem
+from jaxobj._solver.problem import Point, Problem
 from jaxobj._solver.stages import Report
 from jaxobj._solver.status import Status
 
@@ -54,29 +54,29 @@ def not_finite_cause(problem: Problem, x: Array) -> str:
 
 
 def has_kink(problem: Problem, x: Array) -> bool:
-    """Whether the gradient jumps near `x`.
+    """Whether the gradient jumps near `x`, where the value does not."""
+    size = positive(abs(x))
+    directions = np.sign(problem.point(x).gradient), pseudo_random(x, 0)
+    return any(_has_kink_along(problem, x, size * direction) for direction in directions)
 
-    Bisection follows the larger change in the directional derivative. A smooth function's change
-    halves with the interval, and a jump stays until the interval is lost in roundoff.
+
+def _has_kink_along(problem: Problem, x: Array, direction: Array) -> bool:
+    """Bisection follows the larger change in the derivative.
+
+    A smooth function's change halves with the interval, and a jump stays.
     """
-    gradient, size = problem.point(x).gradient, positive(abs(x))
-    for direction in (np.sign(gradient) * size, pseudo_random(x, 0) * size):
 
-        def derivative(length: float, direction: Array = direction) -> float:
-            return problem.point(x + length * direction).gradient @ direction
+    def at(length: float) -> Point:
+        found = problem.point(x + length * direction)
+        return Point(length, found.value, found.gradient @ direction)
 
-        low, high = ((length, derivative(length)) for length in (-1e-3, 1e-3))
-        changes = []
-        while high[0] - low[0] > 100 * problem.eps:
-            length = (low[0] + high[0]) / 2
-            middle = length, derivative(length)
-            left, right = abs(middle[1] - low[1]), abs(high[1] - middle[1])
-            low, high = (low, middle) if left > right else (middle, high)
-            changes.append(max(left, right))
-        # Where a change is only roundoff, it does not shrink either.
-        is_visible = changes[-1] > 1e3 * problem.eps * (
-            abs(low[1]) + abs(high[1]) + 1e3 * changes[0]
-        )
-        if is_visible and changes[-1] > 0.3 * changes[-6]:
-            return True
-    return False
+    low, high, changes = at(-1e-3), at(1e-3), []
+    while high.x - low.x > 100 * problem.eps:
+        middle = at((low.x + high.x) / 2)
+        left, right = abs(middle.gradient - low.gradient), abs(high.gradient - middle.gradient)
+        low, high = (low, middle) if left > right else (middle, high)
+        changes.append(max(left, right))
+    size = abs(low.gradient) + abs(high.gradient)
+    is_visible = changes[-1] > problem.eps**0.5 * (size + changes[0])  # Roundoff stays too.
+    is_continuous = abs(high.value - low.value) < problem.eps**0.5 * (size + abs(low.value))
+    return is_visible and is_continuous and changes[-1] > 0.3 * changes[-6]

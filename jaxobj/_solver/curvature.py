@@ -15,7 +15,7 @@ from jaxobj._core.types import Shape
 from jaxobj._kernels.platform import is_sharded
 from jaxobj._kernels.tiles import window
 from jaxobj._solver.backend import Array, map_rows, select, stop_gradient, when, xp
-from jaxobj._solver.fisher import has_fisher, local_divergence
+from jaxobj._solver.fisher import has_fisher, has_kl, local_divergence
 from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.krylov import Product, positive, pseudo_random
 from jaxobj._solver.problem import Problem
@@ -82,8 +82,13 @@ class Curvature:
 
 
 def offers_fisher(flat: FlatObjective, x: Array) -> bool:
-    """Whether the objective shows its model, and the model's family has a closed-form KL."""
+    """Whether the objective shows its model, and the model's family has a Fisher matrix."""
     return has_fisher(flat.distribution(x))
+
+
+def offers_kl(flat: FlatObjective, x: Array) -> bool:
+    """Whether that comes from a closed-form KL."""
+    return has_kl(flat.distribution(x))
 
 
 def curvature_product(flat: FlatObjective, x: Array, *, fisher: bool) -> Product:

@@ -21,11 +21,14 @@ from jaxobj.distributions.registry import KL
 from jaxobj.information import kl_divergence
 
 
+def has_kl(q: Any) -> bool:
+    """Whether this is a distribution of a family that has a closed-form KL."""
+    return isinstance(q, Distribution) and not isinstance(q, Empirical) and KL(q, q) is not None
+
+
 def has_fisher(q: Any) -> bool:
-    """Whether this is a distribution whose family has a closed-form KL or a `fisher_form`."""
-    if not isinstance(q, Distribution) or isinstance(q, Empirical):
-        return False
-    return q.fisher_form() is not None or KL(q, q) is not None
+    """Whether it has that, or gives its Fisher matrix directly."""
+    return isinstance(q, Distribution) and (q.fisher_form() is not None or has_kl(q))
 
 
 def local_divergence(model: Callable[[Any], Distribution], x: Any) -> Callable[[Any], Array]:

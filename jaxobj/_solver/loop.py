@@ -66,6 +66,7 @@ class _Record(NamedTuple):
     residual: Array
     decrement: Array
     idle_steps: Array = ZERO
+    last_steps: Array = ZERO  # those of the last advance, which are not idle if they are undone
     idle_checks: Array = ZERO  # those at a stationary point, with the damping no longer falling
 
     def after(self, problem: Problem, point: Point, roundoff: Array, found: Assessment) -> Self:
@@ -108,7 +109,8 @@ def descend(
         found = assess(problem, point, quadratic, tol)
         undo = method.should_undo_step(loop.method, quadratic)
         roundoff = coarseness * value_roundoff(problem, point, quadratic.diagonal)
-        record = select(undo, loop.record, loop.record.after(problem, point, roundoff, found))
+        undone = loop.record._replace(idle_steps=loop.record.idle_steps - loop.record.last_steps)
+        record = select(undo, undone, loop.record.after(problem, point, roundoff, found))
         bar.report(steps, found.residual)
 
         is_stalled = record.idle_steps > xp.maximum(method.patience, steps // 4)
@@ -135,6 +137,7 @@ def descend(
         after = method.advance(point, loop.method, quadratic, found.residual, budget)
         record = record._replace(
             idle_steps=record.idle_steps + after.steps,
+            last_steps=after.steps,
             idle_checks=record.idle_checks + (found.is_stationary & ~after.damping_is_falling),
         )
         reuse = after.can_reuse_matrix & (loop.effort == Effort.FULL)  # It serves twice at most.

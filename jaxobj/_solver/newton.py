@@ -36,7 +36,8 @@ class Damping(NamedTuple):
     growth: Array  # the factor for the next rejected step; it doubles with each in a row
     scale: Array  # a fading maximum of the curvature along each coordinate
     anchor: Point  # where the curvature was last measured,
-    diagonal: Array  # and its scale there
+    diagonal: Array  # with its scale there,
+    anchor_amount: Array  # and the damping
 
 
 class _Trials(NamedTuple):
@@ -61,7 +62,9 @@ class Newton:
 
     def init(self, point: Point) -> Damping:
         amount, growth = (xp.full_like(point.value, x) for x in (FIRST_DAMPING, 2))
-        return Damping(amount, growth, xp.zeros_like(point.x), point, xp.zeros_like(point.x))
+        return Damping(
+            amount, growth, xp.zeros_like(point.x), point, xp.zeros_like(point.x), amount
+        )
 
     def advance(
         self, point: Point, state: Damping, quadratic: Quadratic, residual: Array, budget: Array
@@ -84,8 +87,12 @@ class Newton:
             can_reuse = last.step_is_small & is_near.all()
         if isinstance(quadratic, MatrixFree):  # Only the scale is reused, which need not be exact.
             can_reuse = last.damping_is_falling
-        onward = last.point, Damping(last.amount, last.growth, scale, point, own_scale)
-        back = state.anchor, state._replace(amount=30 * state.amount)
+        onward = (
+            last.point,
+            Damping(last.amount, last.growth, scale, point, own_scale, state.amount),
+        )
+        raised = 30 * xp.maximum(state.amount, state.anchor_amount)
+        back = state.anchor, state._replace(amount=raised)
         point, state = select(undo, back, onward)
         return Advance(point, state, last.steps + undo, last.damping_is_falling, can_reuse)
 
@@ -98,7 +105,7 @@ class Newton:
         if not isinstance(quadratic, Dense) or self.problem.region is not None:
             return is_broken
         least = _ERASED ** _steps_per_matrix(quadratic) * state.diagonal
-        is_jump = state.amount < _SHORT_STEP_DAMPING
+        is_jump = state.anchor_amount < _SHORT_STEP_DAMPING
         return is_broken | (is_jump & (quadratic.damping_scale < least).any())
 
     def _try_step(

@@ -10,8 +10,8 @@ from jax import lax
 
 from jaxobj._core.derivatives import with_slopes
 from jaxobj._core.progress import Progress
-from jaxobj._solver.backend import ZERO, Array, first_that_holds, when, xp
-from jaxobj._solver.curvature import Curvature
+from jaxobj._solver.backend import ZERO, Array, first_that_holds, select, when, xp
+from jaxobj._solver.curvature import Curvature, offers_kl
 from jaxobj._solver.forms import DENSE_LIMIT, ConvexMatrix, Form, Matrix, Products, WorkingSet
 from jaxobj._solver.implicit import differentiable, refusing_derivatives
 from jaxobj._solver.inspection import Inspection
@@ -30,6 +30,7 @@ MAX_STEPS = 20_000
 _WORKING_SETS = 256, 1024  # The first one's factorisation costs about a gradient of a wide problem.
 _COSTLY_SIZE, _COSTLY_WORK = 256, 1e8  # Above these parameters and rows·parameters², try products,
 _TRIAL_STEPS, _TRIAL_PRODUCTS = 20, 100  # until they have cost as much as the matrices would.
+_CONVEX_STEPS = 200  # Newton's method on a convex objective seldom takes a quarter of these.
 _NO_DERIVATIVE = (
     "A fit of a likelihood with kinks has no derivative here: its minimiser jumps, or stands "
     "still, as the rows on the kinks change. Use a smooth family such as Huber or Logistic, or "
@@ -73,8 +74,8 @@ class Solver:
             is_last = form is stages[-1][0]
             stage = functools.partial(self._run_stage, form, report, max_steps, is_last)
             report = when(report.status != Status.CONVERGED, stage, report)
-            if isinstance(form, ConvexMatrix) and report.status != Status.CONVERGED:
-                report = first  # Where the objective is not convex, Fisher's steps are safer.
+            if isinstance(form, ConvexMatrix):  # If it failed, Fisher's steps start afresh.
+                report = select(report.status == Status.CONVERGED, report, first)
         self.bar.close(report.steps, report.residual)
         return report
 
@@ -124,18 +125,20 @@ class Solver:
     def _stages(self) -> list[tuple[Form, Array]]:
         """Each form to try, and the step at which it gives up."""
         problem, size, most = self.problem, self.problem.size, self.max_steps
-        curvature = Curvature(problem)
+        curvature, hessian = Curvature(problem), Curvature(problem, fisher=False)
         last = (Matrix if size <= DENSE_LIMIT else Products)(curvature), most
+        convex = ConvexMatrix(hessian), xp.minimum(most, _CONVEX_STEPS)
         if not isinstance(self.method, Newton):
             return [last]
         if problem.is_small:  # The verdict needs the Hessian anyway, so this compiles less.
-            trial = ConvexMatrix(Curvature(problem, fisher=False))
-            return [(trial, xp.minimum(most, 3 * _TRIAL_STEPS)), last]
+            return [convex, last]
         if problem.has_l1_terms:  # Each traced stage costs its compilation, even if it never runs.
             capacities = [x for x in _WORKING_SETS[: 2 if problem.on_host else 1] if size > 2 * x]
             if capacities:
                 return [*((WorkingSet(curvature, x), most) for x in capacities), last]
         if _COSTLY_SIZE < size <= DENSE_LIMIT and problem.flat.rows * size**2 > _COSTLY_WORK:
-            trial = Products(Curvature(problem, fisher=False), _TRIAL_PRODUCTS)
-            return [(trial, xp.minimum(most, _TRIAL_STEPS)), last]
+            return [(Products(hessian, _TRIAL_PRODUCTS), xp.minimum(most, _TRIAL_STEPS)), last]
+        # A robust family's Fisher matrix is far too large where its scale is too small.
+        if curvature.fisher and not problem.ask(offers_kl):
+            return [convex, last] if size <= DENSE_LIMIT else [(Products(hessian), most)]
         return [last]

@@ -21,7 +21,7 @@ class Status(enum.IntEnum):
     FLAT = 5
     """A plateau, as when the minimiser is at infinity."""
     ILL_CONDITIONED = 6
-    """The gradient vanishes, but roundoff hides where the minimiser is."""
+    """Roundoff hides where the minimiser is."""
 
 
 MESSAGES = {
@@ -50,9 +50,9 @@ MESSAGES = {
         "Add a prior, or start from another point."
     ),
     Status.ILL_CONDITIONED: (
-        "Too ill-conditioned for this precision: the gradient vanishes, but rounding hides where "
-        "the minimiser is, if there is one. Centre and decorrelate the features, add a prior, or "
-        "use float64, as a call outside jit, vmap and grad does by itself."
+        "Too ill-conditioned for this precision: rounding hides where the minimiser is, if there "
+        "is one. Centre and decorrelate the features, add a prior, or use float64, as a "
+        "call outside jit, vmap and grad does by itself."
     ),
 }
 

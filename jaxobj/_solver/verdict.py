@@ -12,7 +12,7 @@ import numpy as np
 from jaxobj._solver.backend import Array, norm, repeat, select, set_at, when, xp
 from jaxobj._solver.inspection import UNSEEN, Inspection
 from jaxobj._solver.quadratic import MatrixFree, ScaledHessian
-from jaxobj._solver.stationarity import GRADIENT_ROUNDOFF, relative_accuracy
+from jaxobj._solver.stationarity import ACCURACY, GRADIENT_ROUNDOFF, relative_accuracy
 from jaxobj._solver.status import Status
 
 
@@ -62,7 +62,9 @@ def saddle(at: Inspection) -> Finding:
     eps, weakest = at.problem.eps, at.weakest
     # However loose `tol` is, a curvature below −0.01 is a saddle's.
     margin = xp.maximum(eps**0.5, xp.minimum(at.tol, 0.01))
-    wanted = at.is_stationary & weakest.is_singular & ~weakest.is_null
+    # Steps that stay on a ridge near the saddle approach it slowly, and may stall first.
+    is_near = at.is_stationary | (_has_stalled(at) & (at.stop.assessment.residual**2 <= at.tol))
+    wanted = is_near & weakest.is_singular & ~weakest.is_null
     search = at.system.negative_curvature(margin, eps, wanted)
     curves_down, is_inflection = search.curvature < 0, at.falls_beyond & ~weakest.is_singular
     step = at.stop.assessment.step * xp.sqrt(at.quadratic.diagonal)
@@ -84,7 +86,7 @@ def flat(at: Inspection) -> Finding:
     has_dead_parameter = at.is_stationary & (at.probes.has_influence_elsewhere(dead) | all_are_dead)
 
     on_plateau = _is_on_plateau(at)
-    has_stopped = at.is_stationary | (at.stop.status == Status.STALLED)
+    has_stopped = at.is_stationary | _has_stalled(at)
 
     in_valley = at.is_stationary & weakest.is_singular & ~at.profile.is_flat
     runs_off = at.probes.valley_runs_off(at.weak_direction, in_valley & _is_accurate(at))
@@ -105,9 +107,12 @@ def stalled(at: Inspection) -> Finding:
 def ill_conditioned(at: Inspection) -> Finding:
     """The gradient vanishes, but roundoff leaves the minimiser uncertain in its third digit.
 
-    A fit that never became stationary ends so too, if it is in a valley that roundoff hides.
+    A fit that never became stationary ends so too, if it is in a valley that roundoff hides, or has
+    stalled where rounding the parameters changes the value, as a mixture's collapsed scale does.
     """
-    holds = xp.where(at.is_stationary, ~_is_accurate(at), _is_in_hidden_valley(at))
+    rounding = at.problem.eps * norm(at.point.x * xp.sqrt(at.quadratic.diagonal))
+    is_too_sharp = _has_stalled(at) & (rounding > ACCURACY * xp.sqrt(abs(at.point.value)))
+    holds = xp.where(at.is_stationary, ~_is_accurate(at), _is_in_hidden_valley(at) | is_too_sharp)
     return Finding(holds, _weak_parts(at))
 
 
@@ -175,6 +180,10 @@ def _is_on_plateau(at: Inspection) -> Array:
     """A hidden valley also seems to fall for ever, but its shape shows that it has a minimum."""
     has_minimum = at.is_stationary & _is_in_hidden_valley(at) & at.profile.is_bowl
     return at.plateau.any() & ~(has_minimum & ~_is_accurate(at))
+
+
+def _has_stalled(at: Inspection) -> Array:
+    return at.stop.status == Status.STALLED
 
 
 def _without_curvature(at: Inspection) -> Array:

@@ -89,3 +89,16 @@ def test_only_an_objective_with_kinks_is_said_to_have_them():
         kinked = fit.minimize(lambda w: jnp.abs(x @ w - 1).sum(), np.zeros(3), max_steps=300)
     assert "kink" not in smooth.message
     assert "kink" in kinked.message
+
+
+@pytest.mark.parametrize("family", [jaxobj.Normal, jaxobj.Logistic])
+@pytest.mark.slow
+def test_a_learned_scale_that_leaps_at_first_is_brought_back(family):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 70))
+    y = (3 if family is jaxobj.Normal else 100) * (x @ rng.normal(size=70) + rng.normal(size=3000))
+    loglik = jaxobj.log_likelihood(lambda w, x: family(x @ w[1:], log_scale=w[0]))
+    objective = jaxobj.mle_objective(loglik)
+    found = fit.minimize(objective, np.zeros(71), x, y)
+    assert found.converged
+    assert np.abs(jax.grad(objective)(found.params, x, y)).max() < 0.1
