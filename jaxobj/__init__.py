@@ -57,7 +57,7 @@ from jaxobj.priors.prior import Prior
 from jaxobj.priors.product import gaussian_product
 from jaxobj.priors.selection import Select
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "ArrayLike",
