@@ -14,7 +14,7 @@ class Progress:
         self.shown, self.label, self.total = shown, label, total
         self.bar: Any = None
 
-    def report(self, step: Array, figure: Array) -> None:
+    def report(self, step: Any, figure: Any) -> None:
         """Shows the step and a figure. With a known total, only about 200 reports reach Python."""
         if self.shown and not isinstance(figure, Array):
             self._draw(step, figure)
@@ -31,7 +31,7 @@ class Progress:
         if self.shown:
             jax.debug.callback(lambda: self._open().update())
 
-    def close(self, step: Array, figure: Array) -> None:
+    def close(self, step: Any, figure: Any) -> None:
         """Shows the last step and ends the bar."""
         if self.shown and not isinstance(figure, Array):
             self._finish(step, figure)

@@ -61,7 +61,8 @@ class Curvature:
         call = functools.partial(self.problem.call, fisher=self.fisher)
         if not self.in_pieces:
             return call(_whole_matrix, x, basis)
-        matrix = call(_matrix_by_pieces, x, basis, select(rough, *np.int32([_ROUGH_STRIDE, 1])))
+        stride = select(rough, np.int32(_ROUGH_STRIDE), np.int32(1))
+        matrix = call(_matrix_by_pieces, x, basis, stride)
 
         def is_wrong() -> Array:
             """Shapes cannot show a model that couples its rows, as batch norm does. This can."""

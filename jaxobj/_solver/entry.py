@@ -6,6 +6,7 @@ result stands only if the user's own function, in the user's precision, has the 
 """
 
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -19,14 +20,16 @@ from jaxobj._core.data import as_data, explaining_frames
 from jaxobj._core.trees import settings
 from jaxobj._core.types import PyTree
 from jaxobj._kernels.platform import has_float64
-from jaxobj._solver.backend import Array
+from jaxobj._solver.backend import Array, norm
 from jaxobj._solver.bounds import as_bounds
 from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.problem import Point, Problem, exact_products
+from jaxobj._solver.stationarity import ACCURACY
 
 WIDE_ENTRIES = 2**24
 """Data of more entries, 128 MiB in float64, are tried in the caller's precision first."""
 
+_FLOAT32 = np.finfo(np.float32)
 _CHEAP_CHECK = 2**18  # Below this many entries, two gradients are not worth optimised code.
 
 
@@ -120,53 +123,70 @@ def _aligned(x: Any) -> Any:
 
 def _run_on_host(compute: Callable[[Problem], Outcome], task: Task, own: Problem) -> Outcome:
     own = own.without_padding()
+    in_own_precision = functools.cache(lambda: compute(own.prepare()))
     if all(x == np.float64 for x in own.flat.layout.dtypes) or not has_float64():
-        return compute(own.prepare())
-
-    def in_float64() -> Outcome | None:
-        with jax.enable_x64(True):
-            wide = if_it_traces(lambda: _problem(task, widened))
-            if wide is None or wide.eps > np.finfo(np.float64).eps:
-                return None  # The user's code does not follow its inputs into float64.
-            wide = wide.without_padding().prepare()
-            found = compute(wide)
-        points = [wide.start, found.x] if found.succeeded else [wide.start]
-        checker = copy.copy(own)
-        checker.optimized &= own.entries > _CHEAP_CHECK
-        pair = found.restate(checker), found.restate(wide)
-        return found if all(_agree(*pair, x, found) for x in points) else None
-
+        return in_own_precision()
     captured = own.program(FlatObjective.value_and_grad, own.start).captured
-    if sum(map(np.size, (*inputs_of(own.flat), *captured))) <= WIDE_ENTRIES:
-        return in_float64() or compute(own.prepare())
-    found = compute(own.prepare())
-    return found if found.succeeded or found.is_final else in_float64() or found
+    if sum(map(np.size, (*inputs_of(own.flat), *captured))) > WIDE_ENTRIES:
+        found = in_own_precision()
+        if found.succeeded or found.is_final:
+            return found
+
+    with jax.enable_x64(True):
+        wide = if_it_traces(lambda: _problem(task, widened))
+        if wide is not None:  # The user's code may not follow its inputs into float64.
+            follows = wide.eps == np.finfo(np.float64).eps
+            wide = wide.without_padding().prepare() if follows else None
+        found = wide and compute(wide)
+    if wide is None or found is None:
+        return in_own_precision()
+
+    checker = copy.copy(own)
+    checker.optimized &= own.entries > _CHEAP_CHECK
+    pair = found.restate(checker), found.restate(wide)
+    roundoff = (50 + own.flat.rows**0.5) * _FLOAT32.eps  # A longer sum has more.
+    points = [wide.start, found.x] if found.succeeded else [wide.start]
+    difference = max(_difference(*pair, x, found, roundoff) for x in points)
+    if difference <= roundoff:
+        return found
+    # A small difference may be roundoff that the model amplifies, as sin(2π·year) does. Then the
+    # user's precision decides, if it can.
+    other = in_own_precision()
+    is_refuted = difference > ACCURACY or (other.succeeded and not _is_same_point(other.x, found))
+    return other if is_refuted else found
 
 
-def _agree(own: Problem, wide: Problem, x: Array, found: Outcome) -> bool:
-    """Whether the two precisions give the same gradient at `x`, to float32's roundoff.
+def _difference(own: Problem, wide: Problem, x: Array, found: Outcome, enough: float) -> float:
+    """The relative difference between the two precisions' gradients at `x`.
 
     Data that came in float64 are exact there, so a difference that their rounding explains is none.
     """
     theirs = own.point(x)
     if not theirs.finite:  # Far from the solution, float32 may overflow.
-        return x is not found.x
+        return np.inf if x is found.x else 0.0
     with jax.enable_x64(True):
-        return any(
-            _is_same_gradient(wide, theirs, ours(theirs.x), found.diagonal)
-            for ours in (wide.point, wide.point_on_rounded_inputs)
-        )
+        difference = _compare(wide, theirs, wide.point(theirs.x), found.diagonal)
+        if difference <= enough:
+            return difference
+        rounded = wide.point_on_rounded_inputs(theirs.x)
+        return min(difference, _compare(wide, theirs, rounded, found.diagonal))
 
 
-def _is_same_gradient(problem: Problem, theirs: Point, ours: Point, diagonal: Array) -> bool:
-    """Roundoff comes from the value's terms, the gradient's own size, and the position."""
-    limits, root = np.finfo(np.float32), np.sqrt(diagonal)
+def _compare(problem: Problem, theirs: Point, ours: Point, diagonal: Array) -> float:
+    """The difference is relative to what causes roundoff: the value, gradient and position."""
+    root = np.sqrt(diagonal)
     known = root > 0
-    sizes = abs(ours.value) ** 0.5, *abs(ours.gradient / root)[known], np.linalg.norm(root * ours.x)
-    share = (50 + problem.flat.rows**0.5) * limits.eps  # A longer sum has more roundoff.
-    allowed = share * np.max(sizes) * root + limits.tiny / limits.eps
+    size = max(abs(ours.value) ** 0.5, *abs(ours.gradient / root)[known], norm(root * ours.x))
+    errors = abs(theirs.gradient - ours.gradient) - _FLOAT32.tiny / _FLOAT32.eps
     # Where the curvature is 0 or was not measured, both must agree that nothing pulls.
     rate = 0 if problem.region is None else problem.region.rate
-    pulled = (problem.subgradient(ours) == 0) & (abs(problem.subgradient(theirs)) > share * rate)
-    differs = np.where(known, abs(theirs.gradient - ours.gradient) > allowed, pulled)
-    return bool(ours.finite and not differs.any())
+    pull = np.where(problem.subgradient(ours) == 0, abs(problem.subgradient(theirs)), 0)
+    errors = np.where(known, errors / (size * root), pull / rate)
+    return errors.max(initial=0, where=errors > 0) if ours.finite else np.inf
+
+
+def _is_same_point(x: Array, found: Outcome) -> bool:
+    """Whether each entry agrees to well within `ACCURACY`, or is tiny beside the largest term."""
+    root = np.sqrt(found.diagonal)
+    terms = abs(found.x) * root
+    return bool((abs(x - found.x) * root <= 0.3 * ACCURACY * terms + 1e-6 * terms.max()).all())

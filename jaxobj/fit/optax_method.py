@@ -77,7 +77,10 @@ class OptaxMethod:
         problem = self.problem.with_flat(flat)
         problem.region, problem.negligible = region, negligible
         return lax.fori_loop(
-            np.int32(0), steps, lambda _, old: self._step(problem, *old, diagonal), (point, state)
+            np.int32(0),
+            steps,
+            lambda _, old: self._step(problem, old[0], old[1], diagonal),
+            (point, state),
         )
 
     def _step(

@@ -102,3 +102,26 @@ def test_a_learned_scale_that_leaps_at_first_is_brought_back(family):
     found = fit.minimize(objective, np.zeros(71), x, y)
     assert found.converged
     assert np.abs(jax.grad(objective)(found.params, x, y)).max() < 0.1
+
+
+def test_roundoff_that_the_model_amplifies_is_no_disagreement():
+    def columns(t, xp):
+        return xp.stack([xp.sin(2 * np.pi * t), xp.cos(2 * np.pi * t), t, t * t, t * 0 + 1], 1)
+
+    rng = np.random.default_rng(0)
+    t = rng.uniform(2000, 2020, 60)
+    y = columns(t - 2010, np) @ [2, 1, 0.5, 0.1, 0] + rng.normal(size=60)
+    found = fit.minimize(lambda w, t, y: jaxobj.mse(columns(t, jnp) @ w, y), np.zeros(5), t, y)
+    want = np.linalg.lstsq(columns(t - 2010, np), y)[0]
+    np.testing.assert_allclose(np.asarray(found.params)[[0, 1, 3]], want[[0, 1, 3]], rtol=1e-5)
+
+
+def test_one_row_on_a_threshold_among_many_is_seen():
+    rng = np.random.default_rng(0)
+    dose = jnp.asarray(np.r_[0.1, np.full(5, 0.3), np.zeros(5000)])
+    y = 3 + np.r_[0, np.full(5, 2), np.zeros(5000)] + rng.normal(size=5006)
+    found = fit.minimize(
+        lambda w, d, y: jaxobj.mse(w[0] + w[1] * (d > 0.1), y), np.zeros(2), dose, y
+    )
+    base = np.delete(y, range(1, 6)).mean()
+    np.testing.assert_allclose(found.params, [base, y[1:6].mean() - base], rtol=1e-3)

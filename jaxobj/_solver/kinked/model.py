@@ -124,7 +124,7 @@ class Model:
         """The likelihood's rows, then one for each coordinate's L1 term, lower and upper bound."""
         (residual, below, above, _), weights = self.at.rows, self.weights
         parts = residual, weights * below, weights * above, weights * self.unit
-        terms = Terms(*(xp.where(weights > 0, part, 0) for part in parts), self.unit / self.rate)
+        terms = Terms._make([*(xp.where(weights > 0, x, 0) for x in parts), self.unit / self.rate])
         if (region := self.problem.region) is None:
             return terms, Jacobian(self.matvec, self.rmatvec, self.normal_matrix)
         x, count, width = self.x, weights.size, region.upper - region.lower

@@ -102,7 +102,7 @@ class _RelaxedObjective(Objective):
         *each, coupling = self.relaxation
 
         def terms(rows: Rows, where: slice) -> Array:
-            return _relaxed_terms(rows, Relaxation(*(x[where] for x in each), coupling))
+            return _relaxed_terms(rows, Relaxation._make([*(x[where] for x in each), coupling]))
 
         return _replacing_kinks(lambda: self.inner.split(*arguments, **options), terms)[0]
 

@@ -58,7 +58,7 @@ def _couples_rows(flat: FlatObjective, x: Array) -> Array:
 
 
 def _score_covariance(
-    flat: FlatObjective, x: Array, root: Array, groups: Array | None
+    flat: FlatObjective, x: Array, root: Array, groups: Array
 ) -> tuple[Array, Array]:
     """root·(Σ s·sᵀ)·rootᵀ, and the number of clusters that have weight."""
     log_probs, pull = jax.vjp(flat.log_probs, x)
