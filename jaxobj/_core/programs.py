@@ -6,8 +6,9 @@ something.
 
 import gc
 import hashlib
+import itertools
 import weakref
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -128,6 +129,22 @@ def flow(jaxpr: Jaxpr, marked: Sequence[bool]) -> tuple[list[bool], set[np.dtype
                 reached.add(x)
                 dtypes.add(x.aval.dtype)
     return marks(jaxpr.outvars), dtypes
+
+
+def inputs_read(program: Jaxpr, wanted: list[bool]) -> list[bool]:
+    """Which inputs of a traced program its wanted outputs depend on."""
+
+    def variables(atoms: Any, flags: Iterable[bool]) -> set[Any]:
+        return {x for x in itertools.compress(atoms, flags) if not isinstance(x, Literal)}
+
+    needed = variables(program.outvars, wanted)
+    for step in reversed(program.eqns):
+        outputs = [x in needed for x in step.outvars]
+        # A jitted function may be handed the whole tree, and read a part of it.
+        called = step.params["jaxpr"].jaxpr if "donated_invars" in step.params else None
+        read = inputs_read(called, outputs) if called else itertools.repeat(any(outputs))
+        needed |= variables(step.invars, read)
+    return [x in needed for x in program.invars]
 
 
 def coarsest_eps(jaxpr: Jaxpr, marked: Sequence[bool]) -> float:

@@ -48,6 +48,11 @@ def not_finite_cause(problem: Problem, x: Array) -> str:
     """The parameters or the rows that are NaN or infinite, if there are any."""
     if names := name_entries(problem, ~np.isfinite(x)):
         return f"The values of {names} are not finite."
+    if problem.reads_padding(x):
+        return (
+            "At this point the model reads entries in rows of zero sample_weight, which it did not "
+            "read at the start and which were replaced as padding. Give those rows ordinary values."
+        )
     flat = problem.flat
     log_probs = flat.objective.likelihood and problem.call(FlatObjective.log_probs, x)
     return bad_rows(log_probs, flat.data, flat.weights)

@@ -127,7 +127,10 @@ def _run_on_host(compute: Callable[[Problem], Outcome], task: Task, own: Problem
     if all(x == np.float64 for x in own.flat.layout.dtypes) or not has_float64():
         return in_own_precision()
     captured = own.program(FlatObjective.value_and_grad, own.start).captured
-    if sum(map(np.size, (*inputs_of(own.flat), *captured))) > WIDE_ENTRIES:
+    if (
+        sum(map(np.size, (*inputs_of(own.flat._replace(given_data=None)), *captured)))
+        > WIDE_ENTRIES
+    ):
         found = in_own_precision()
         if found.succeeded or found.is_final:
             return found

@@ -60,6 +60,8 @@ class FlatObjective(NamedTuple):
     weights: Array | None
     layout: Layout
     is_log_joint: bool
+    given_data: tuple[Any, ...] | None
+    """With weights, the data before any padding was replaced."""
 
     @classmethod
     def of(
@@ -71,10 +73,12 @@ class FlatObjective(NamedTuple):
         hyper: PyTree = None,
     ) -> "FlatObjective":
         """The flat form of an objective, or with `hyper` of the MAP `objective(hyper)`."""
-        layout = Layout(params)
+        layout, given = Layout(params), None if weights is None else data
         if hyper is not None:
-            return cls(objective, hyper, params, data, weights, layout, is_log_joint=True)
-        return cls(_identity, objective, params, data, weights, layout, objective.is_log_joint)
+            return cls(objective, hyper, params, data, weights, layout, True, given)
+        return cls(
+            _identity, objective, params, data, weights, layout, objective.is_log_joint, given
+        )
 
     @property
     def objective(self) -> Objective:

@@ -19,7 +19,7 @@ from jaxobj._solver.bounds import Bounds
 from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.krylov import Product
 from jaxobj._solver.region import Region
-from jaxobj.objectives.objective import prepared
+from jaxobj.objectives.objective import prepared, reads_padding
 
 Answer = TypeVar("Answer")
 
@@ -69,7 +69,7 @@ class Problem:
         """The L1 terms and the bounds, if there are any."""
         self.negligible: Array = self.eps**2
         """A value that counts as 0, since a minimum of exactly 0 is approached for ever."""
-        self._bounds = bounds
+        self._bounds, self._may_have_padding = bounds, False
 
     def without_padding(self) -> Self:
         """The problem on the data as a fit should see them. It also refuses an integer start."""
@@ -77,7 +77,13 @@ class Problem:
         if weights is None or (self.on_host and weights.all()):
             self.ask(_check_start)
             return self
-        return self.with_flat(self.flat._replace(data=self.run(_prepared)))
+        other = self.with_flat(self.flat._replace(data=self.run(_prepared)))
+        other._may_have_padding = True
+        return other
+
+    def reads_padding(self, x: Array) -> Array:
+        """Whether the objective at `x` reads entries that were replaced as padding."""
+        return self.call(_reads_padding, x) if self._may_have_padding else np.False_
 
     def prepare(self) -> Self:
         """Does the work that needs the values, and not just the shapes, of the arguments."""
@@ -248,6 +254,11 @@ def _check_start(flat: FlatObjective, _: Array) -> None:
 
 def _prepared(flat: FlatObjective) -> tuple[Any, ...]:
     return prepared(flat.objective, flat.initial_params, flat.data, flat.weights)
+
+
+def _reads_padding(flat: FlatObjective, x: Array) -> Array:
+    assert flat.given_data is not None
+    return reads_padding(flat.objective, flat.params(x), flat.given_data, flat.data, flat.weights)
 
 
 def _has_l1_terms(flat: FlatObjective, _: Array) -> bool:

@@ -76,8 +76,7 @@ class Solver:
             report = when(report.status != Status.CONVERGED, stage, report)
             if isinstance(form, ConvexMatrix):  # If it failed, Fisher's steps start afresh.
                 report = select(report.status == Status.CONVERGED, report, first)
-        self.bar.close(report.steps, report.residual)
-        return report
+        return self._finish(report)
 
     def solve_with_derivatives(self) -> Report:
         """While tracing, `x` gets the minimiser's derivatives, or NaN ones if there is none."""
@@ -115,8 +114,15 @@ class Solver:
         }
         blame = xp.where(outcomes[Status.SADDLE], downwards, report.blame)
         report = report._replace(status=first_that_holds(outcomes, report.status), blame=blame)
+        return self._finish(report._replace(relaxation=model.relaxation()))
+
+    def _finish(self, report: Report) -> Report:
+        """A point at which the objective reads replaced padding solves another problem."""
         self.bar.close(report.steps, report.residual)
-        return report._replace(relaxation=model.relaxation())
+        is_misread = self.problem.reads_padding(report.x)
+        return report._replace(
+            status=select(is_misread, np.int32(Status.NOT_FINITE), report.status)
+        )
 
     def _run_stage(self, form: Form, before: Report, max_steps: Array, is_last: bool) -> Report:
         stop = descend(self.method, form, before.x, before.steps, max_steps, self.tol, self.bar)

@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.extend.core import Jaxpr, Literal
 
 from jaxobj._core.arrays import as_array, as_float, promote
 from jaxobj._core.checks import Range, fits, is_concrete
 from jaxobj._core.display import brief
 from jaxobj._core.paths import leaves_with_paths, show, spread
+from jaxobj._core.programs import inputs_read
 from jaxobj._core.trees import float_arrays, floating, merged, trainable
 from jaxobj._core.types import PyTree
 from jaxobj._core.value import Value
@@ -42,7 +42,7 @@ class Term(Value, abc.ABC):
     def selected(self, params: PyTree) -> list[bool]:
         """Whether this covers each leaf: by default, whether its value depends on the leaf."""
         program = jax.make_jaxpr(lambda x: self(merged(x, params)))(trainable(params))
-        read = iter(_inputs_read(program.jaxpr, [True]))
+        read = iter(inputs_read(program.jaxpr, [True]))
         return [moved and next(read) for moved in floating(params)]
 
     def smooth_part(self, params: PyTree) -> Array:
@@ -133,22 +133,6 @@ def add_up(terms: Iterable[Array]) -> Array:
     while len(terms) > 1:
         terms = [functools.reduce(operator.add, terms[i : i + 2]) for i in range(0, len(terms), 2)]
     return terms[0]
-
-
-def _inputs_read(program: Jaxpr, wanted: list[bool]) -> list[bool]:
-    """Which inputs of a traced program its wanted outputs depend on."""
-
-    def variables(atoms: Any, flags: Iterable[bool]) -> set[Any]:
-        return {x for x in itertools.compress(atoms, flags) if not isinstance(x, Literal)}
-
-    needed = variables(program.outvars, wanted)
-    for step in reversed(program.eqns):
-        outputs = [x in needed for x in step.outvars]
-        # A jitted function may be handed the whole tree, and read a part of it.
-        called = step.params["jaxpr"].jaxpr if "donated_invars" in step.params else None
-        read = _inputs_read(called, outputs) if called else itertools.repeat(any(outputs))
-        needed |= variables(step.invars, read)
-    return [x in needed for x in program.invars]
 
 
 def _check_entry(entry: Array | None, name: str, path: tuple[str, ...], shape: Any) -> None:

@@ -125,3 +125,12 @@ def test_one_row_on_a_threshold_among_many_is_seen():
     )
     base = np.delete(y, range(1, 6)).mean()
     np.testing.assert_allclose(found.params, [base, y[1:6].mean() - base], rtol=1e-3)
+
+
+def test_padding_that_only_the_solution_reads_is_refused():
+    def loglik(w, x, y):
+        return jaxobj.Normal(w + 1e-3 * jax.nn.relu(w - 2) * jnp.roll(x, 1), 1.0).log_prob(y)
+
+    x, y, kept = np.r_[np.ones(9), 500], np.full(10, 5.0), np.arange(10) < 9
+    with pytest.warns(fit.ConvergenceWarning, match="replaced as padding"):
+        fit.minimize(jaxobj.mle_objective(loglik), 0.0, x, y, sample_weight=kept)
