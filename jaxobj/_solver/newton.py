@@ -91,8 +91,10 @@ class Newton:
             last.point,
             Damping(last.amount, last.growth, scale, point, own_scale, state.amount),
         )
-        raised = 30 * xp.maximum(state.amount, state.anchor_amount)
-        back = state.anchor, state._replace(amount=raised)
+        # The retry has more damping, and still more for the parameters that lost their influence.
+        raised = 10 * xp.maximum(state.amount, state.anchor_amount)
+        held = xp.where(own_scale < _ERASED * state.diagonal, 100 * state.scale, state.scale)
+        back = state.anchor, state._replace(amount=raised, scale=held)
         point, state = select(undo, back, onward)
         return Advance(point, state, last.steps + undo, last.damping_is_falling, can_reuse)
 
