@@ -23,8 +23,8 @@ from jaxobj._core.checks import is_concrete
 from jaxobj._core.programs import evaluate, fingerprint, forwarded_inputs, trace
 from jaxobj._core.trees import settings
 
-CAPACITY = 64
-"""Executables kept. A large one holds 10 MiB, and 200 of Linux's 65,530 memory maps."""
+CAPACITY = 256
+"""Executables kept, of which a fit takes 3 to 10. Each holds some of Linux's 65,530 memory maps."""
 
 
 class Program:

@@ -23,7 +23,8 @@ from jaxobj._kernels.platform import has_float64
 from jaxobj._solver.backend import Array, norm
 from jaxobj._solver.bounds import as_bounds
 from jaxobj._solver.flat import FlatObjective
-from jaxobj._solver.problem import Point, Problem, exact_products
+from jaxobj._solver.problem import Point, Problem
+from jaxobj._solver.runner import exact_products
 from jaxobj._solver.stationarity import ACCURACY
 
 WIDE_ENTRIES = 2**24

@@ -1,15 +1,10 @@
 """What the methods work on: an objective's compiled functions, its L1 terms and its bounds."""
 
 import copy
-import functools
-from collections.abc import Callable, Hashable
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Self
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from jaxobj._core.compilation import Program, inputs_of, under_jit
 from jaxobj._core.integers import refuse_integer_starts
 from jaxobj._core.listening import listening
 from jaxobj._core.programs import coarsest_eps, largest_array
@@ -17,11 +12,9 @@ from jaxobj._core.trees import trainable
 from jaxobj._solver.backend import Array, stop_gradient, xp
 from jaxobj._solver.bounds import Bounds
 from jaxobj._solver.flat import FlatObjective
-from jaxobj._solver.krylov import Product
 from jaxobj._solver.region import Region
+from jaxobj._solver.runner import Runner
 from jaxobj.objectives.objective import prepared, reads_padding
-
-Answer = TypeVar("Answer")
 
 _SMALL_WORK = 2e6  # Below this many parameters·entries, compiling outlasts even unoptimised code.
 _FEW_PARAMETERS = 64  # So many products on the host take less time than tracing a matrix.
@@ -39,31 +32,24 @@ class Point(NamedTuple):
         return xp.isfinite(self.value) & (xp.isfinite(self.gradient) & xp.isfinite(self.x)).all()
 
 
-class Problem:
-    """Minimise the smooth part of an objective plus its L1 terms, within bounds.
-
-    It runs functions of the `FlatObjective`, each traced once. In a plain call their arguments and
-    results are NumPy's, in float64 whatever the objective's own dtype.
-    """
+class Problem(Runner):
+    """Minimise the smooth part of an objective plus its L1 terms, within bounds."""
 
     def __init__(self, flat: FlatObjective, bounds: Bounds | None = None) -> None:
-        self.flat, self.size, self.dtype = flat, flat.layout.size, flat.layout.dtype
-        self.on_host = not under_jit()
-        self._programs: dict[Hashable, Program] = {}
-        self._kind: Hashable = None
-        self._answers: dict[Hashable, Any] = {}
-        self._inputs = inputs_of(flat)
+        super().__init__(flat)
         self.start = self.receive(flat.layout.ravel(self.receive(trainable(flat.initial_params))))
 
         heard = []
         with listening(lambda q, x, log_prob: heard.append(True) or log_prob(x)):
             program = self.program(FlatObjective.value_and_grad, self.start)
         self.scores_kinked_family = bool(heard)
+        """Whether the objective calls `log_prob` of a family that declares a kink."""
         self.is_plain = program.is_plain
         """False if the objective captures a value that a transformation is tracing."""
         self.eps = coarsest_eps(program.jaxpr, [*(False for _ in self._inputs), True])
         """The rounding of the narrowest float that the parameters pass through."""
         self.entries = largest_array(program.jaxpr)
+        """The size of the objective's largest array, as a measure of its work."""
         self.optimized = self.size * self.entries > _SMALL_WORK
         self.region: Region | None = None
         """The L1 terms and the bounds, if there are any."""
@@ -113,61 +99,6 @@ class Problem:
     def default_tol(self) -> float:
         return default_tol(self.eps)
 
-    def with_flat(self, flat: FlatObjective) -> Self:
-        """The same programs on other values of the same shapes, or on the tracers of a program."""
-        other = copy.copy(self)
-        other.flat, other._inputs = flat, inputs_of(flat)
-        if self.on_host and under_jit():
-            other.on_host, other._programs = False, {}
-        return other
-
-    def variant(self, flat: FlatObjective) -> Self:
-        """Another objective of the same parameters. Programs are shared, by its tree structure."""
-        other = self.with_flat(flat)
-        other._kind = jax.tree.structure((flat.make_objective, flat.hyper))
-        return other
-
-    def program(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Program:
-        """`function(flat, *arguments, **options)`, traced the first time that it is asked for."""
-        key = self._kind, function, jax.tree.structure(arguments), *options.items()
-        if key not in self._programs:
-            with exact_products():
-                bound = functools.partial(function, **options)
-                sent = self.send(arguments)
-                self._programs[key] = Program(bound, self.flat, *sent)
-        return self._programs[key]
-
-    def run(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """The results of that program, as JAX's arrays."""
-        program = self.program(function, *arguments, **options)
-        return program([*self._inputs, *self.send(jax.tree.leaves(arguments))], self.optimized)
-
-    def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """The results of that program, as the methods use them."""
-        return self.receive(self.run(function, *arguments, **options))
-
-    def ask(self, question: Callable[[FlatObjective, Array], Answer]) -> Answer:
-        """The answer to a question about types and shapes. Nothing is computed."""
-
-        def note(flat: FlatObjective) -> None:
-            self._answers[self._kind, question] = question(flat, jnp.zeros(self.size, self.dtype))
-
-        if (self._kind, question) not in self._answers:
-            Program(note, self.flat)
-        return self._answers[self._kind, question]
-
-    def linear_map(self, function: Callable[..., Product], x: Array, **options: Any) -> Product:
-        """The linear function `function(flat, x)`, which must be a pytree of what it stores.
-
-        The model's forward pass runs once, and serves every product.
-        """
-        stored, structure = jax.tree.flatten(self.run(function, x, **options))
-        return lambda v: self.call(_apply, stored, v, structure=structure)
-
-    def rounded(self, x: Array) -> Array:
-        """`x` as the objective's dtype rounds it."""
-        return self.receive(self.send(x))
-
     def point(self, x: Array) -> Point:
         """The value and the gradient."""
         x = self.rounded(x)
@@ -212,37 +143,10 @@ class Problem:
         """The change in the L1 terms."""
         return 0.0 if self.region is None else self.region.change(old, new)
 
-    def send(self, tree: Any) -> Any:
-        """Arguments of the methods, as a program takes them."""
-        return _cast_floats(tree, self.dtype) if self.on_host else tree
-
-    def receive(self, tree: Any) -> Any:
-        """Results of a program, as the methods use them."""
-        if not self.on_host:
-            return tree
-        return _cast_floats(jax.tree.map(np.asarray, tree), np.float64)
-
 
 def default_tol(eps: float) -> float:
     """Well above a long sum's roundoff, and a step or two of Newton's method from it."""
     return eps**0.75
-
-
-def exact_products() -> Any:
-    """On an accelerator, the default float32 matrix product keeps only three digits."""
-    return jax.default_matmul_precision("highest")
-
-
-def _cast_floats(tree: Any, dtype: Any) -> Any:
-    def cast(x: Any) -> Any:
-        on_host = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fV"
-        return x.astype(dtype, copy=False) if on_host else x
-
-    return jax.tree.map(cast, tree)
-
-
-def _apply(_: FlatObjective, stored: list[Any], v: Array, *, structure: Any) -> Array:
-    return structure.unflatten(stored)(v)
 
 
 def _check_start(flat: FlatObjective, _: Array) -> None:

@@ -48,6 +48,8 @@ def laplace_approximation(
 ) -> LaplaceApproximation:
     """Error bars at a minimum of an MLE or MAP objective, for up to 5,000 parameters.
 
+    The posterior is taken to be N(params, H⁻¹), where H is the objective's curvature.
+
     A point that is not a minimum, or whose curvature is singular or indefinite, raises
     `ValueError`; under `jit` or `vmap` it gives NaN. A plain call works in float64, and answers in
     the dtype of `params`.
@@ -57,9 +59,13 @@ def laplace_approximation(
         params: The minimiser, or the `Solution` of `fit.minimize`.
         *data: All the data.
         sample_weight: A frequency for each observation; for robust errors, a sampling weight.
-        curvature: "hessian", or "fisher" for a `log_likelihood` whose family has a closed-form KL.
+        curvature: "hessian", or "fisher" for a `log_likelihood` whose family has a Fisher matrix.
         robust: Whether to use the sandwich (HC0), which holds even if the model's noise is wrong.
-        groups: A label for each row. It clusters the sandwich, with no small-sample correction.
+        groups: A label for each row, of shape (rows,).
+            It clusters the sandwich, with no small-sample correction.
+
+    Returns:
+        A `LaplaceApproximation`, whose `mean` and `std` are trees like `params`.
 
     Examples:
         >>> from jaxobj import Normal, mle_objective

@@ -18,7 +18,7 @@ from jaxobj._kernels.platform import has_float64
 from jaxobj._solver.entry import if_it_traces, widened
 from jaxobj._solver.flat import Layout, jacobian
 from jaxobj._solver.krylov import pseudo_random
-from jaxobj._solver.problem import exact_products
+from jaxobj._solver.runner import exact_products
 
 _MOST_NOISE = 0.01  # of a standard deviation, beyond which it is NaN
 _ROUNDINGS = 100  # Two precisions agree if they differ by less than this many float32 roundoffs.

@@ -61,6 +61,9 @@ def maximize_evidence(
 ) -> EvidenceMaximum:
     """Chooses prior scales, and so the weight decay, without a validation set.
 
+    It maximises log p(data | hyper) ≈ −f + (k/2)·log 2π − ½·log det H, where f is the objective's
+    minimum over its k parameters, and H is its curvature there.
+
     Each step refits the parameters from their last values, and differentiates the approximate
     evidence through that fit. A plain call works in float64, and warns if it does not converge.
 
@@ -72,6 +75,9 @@ def maximize_evidence(
         sample_weight: A frequency for each observation.
         curvature: As for `laplace_approximation`.
         max_steps: The most refits.
+
+    Returns:
+        An `EvidenceMaximum`, whose `hyper` and `params` have the structures of the starts.
 
     Examples:
         >>> import jax.numpy as jnp

@@ -10,7 +10,7 @@ from jaxobj._core.compilation import compiled
 from jaxobj._core.data import as_data, explaining_frames
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._solver.flat import Layout
-from jaxobj._solver.problem import exact_products
+from jaxobj._solver.runner import exact_products
 from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
 from jaxobj.posterior.networks.batches import BATCH, Batches

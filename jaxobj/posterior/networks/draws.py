@@ -15,7 +15,7 @@ from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import Value, as_pytree
 from jaxobj._solver.backend import xp
 from jaxobj._solver.flat import jacobian
-from jaxobj._solver.problem import exact_products
+from jaxobj._solver.runner import exact_products
 from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
 from jaxobj.posterior.networks.batches import Batches

@@ -22,7 +22,7 @@ from jaxobj._core.trees import floating
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._solver.backend import Array, namespace, norm, stop_gradient, xp
 from jaxobj._solver.krylov import Product, conjugate_gradients, positive
-from jaxobj._solver.problem import exact_products
+from jaxobj._solver.runner import exact_products
 from jaxobj.objectives.objective import Objective
 from jaxobj.posterior.laplace.refusals import require_log_joint
 from jaxobj.posterior.networks.batches import BATCH, Batches

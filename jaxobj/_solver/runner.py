@@ -1,0 +1,114 @@
+"""Runs functions of an objective: compiled in a plain call, and inlined while tracing."""
+
+import copy
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, Self, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxobj._core.compilation import Program, inputs_of, under_jit
+from jaxobj._solver.backend import Array
+from jaxobj._solver.flat import FlatObjective
+from jaxobj._solver.krylov import Product
+
+Answer = TypeVar("Answer")
+
+
+class Runner:
+    """Each function of the `FlatObjective` is traced once, however often it runs.
+
+    In a plain call its arguments and results are NumPy arrays in float64, whatever its own dtype.
+    """
+
+    def __init__(self, flat: FlatObjective) -> None:
+        self.flat, self.size, self.dtype = flat, flat.layout.size, flat.layout.dtype
+        self.on_host, self.optimized = not under_jit(), True
+        self._inputs = inputs_of(flat)
+        self._programs: dict[Hashable, Program] = {}
+        self._answers: dict[Hashable, Any] = {}
+        self._kind: Hashable = None  # It tells the variants' programs apart.
+
+    def with_flat(self, flat: FlatObjective) -> Self:
+        """The same programs on other values of the same shapes, or on the tracers of a program."""
+        other = copy.copy(self)
+        other.flat, other._inputs = flat, inputs_of(flat)
+        if self.on_host and under_jit():
+            other.on_host, other._programs = False, {}
+        return other
+
+    def variant(self, flat: FlatObjective) -> Self:
+        """Another objective of the same parameters. Programs are shared, by its tree structure."""
+        other = self.with_flat(flat)
+        other._kind = jax.tree.structure((flat.make_objective, flat.hyper))
+        return other
+
+    def program(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Program:
+        """`function(flat, *arguments, **options)`, traced the first time that it is asked for."""
+        key = self._kind, function, jax.tree.structure(arguments), *options.items()
+        if key not in self._programs:
+            with exact_products():
+                bound = functools.partial(function, **options)
+                sent = self.send(arguments)
+                self._programs[key] = Program(bound, self.flat, *sent)
+        return self._programs[key]
+
+    def run(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """The results of that program, as JAX's arrays."""
+        program = self.program(function, *arguments, **options)
+        return program([*self._inputs, *self.send(jax.tree.leaves(arguments))], self.optimized)
+
+    def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """The results of that program, as the methods use them."""
+        return self.receive(self.run(function, *arguments, **options))
+
+    def ask(self, question: Callable[[FlatObjective, Array], Answer]) -> Answer:
+        """The answer to a question about types and shapes. Nothing is computed."""
+
+        def note(flat: FlatObjective) -> None:
+            self._answers[self._kind, question] = question(flat, jnp.zeros(self.size, self.dtype))
+
+        if (self._kind, question) not in self._answers:
+            Program(note, self.flat)
+        return self._answers[self._kind, question]
+
+    def linear_map(self, function: Callable[..., Product], x: Array, **options: Any) -> Product:
+        """The linear function `function(flat, x)`, which must be a pytree of what it stores.
+
+        The model's forward pass runs once, and serves every product.
+        """
+        stored, structure = jax.tree.flatten(self.run(function, x, **options))
+        return lambda v: self.call(_apply, stored, v, structure=structure)
+
+    def rounded(self, x: Array) -> Array:
+        """`x` as the objective's dtype rounds it."""
+        return self.receive(self.send(x))
+
+    def send(self, tree: Any) -> Any:
+        """Arguments of the methods, as a program takes them."""
+        return _cast_floats(tree, self.dtype) if self.on_host else tree
+
+    def receive(self, tree: Any) -> Any:
+        """Results of a program, as the methods use them."""
+        if not self.on_host:
+            return tree
+        return _cast_floats(jax.tree.map(np.asarray, tree), np.float64)
+
+
+def exact_products() -> Any:
+    """On an accelerator, the default float32 matrix product keeps only three digits."""
+    return jax.default_matmul_precision("highest")
+
+
+def _cast_floats(tree: Any, dtype: Any) -> Any:
+    def cast(x: Any) -> Any:
+        on_host = isinstance(x, np.ndarray | np.generic) and x.dtype.kind in "fV"
+        return x.astype(dtype, copy=False) if on_host else x
+
+    return jax.tree.map(cast, tree)
+
+
+def _apply(_: FlatObjective, stored: list[Any], v: Array, *, structure: Any) -> Array:
+    return structure.unflatten(stored)(v)
