@@ -368,8 +368,8 @@ FAMILIES = {
         lambda m, s, *bounds: kept(stats.norm(m, s), *bounds), REALS, 4.0, {"scale": -1.0}),
     "Truncated counts": Family(
         lambda rate, lower: jaxobj.Truncated(Poisson(rate=rate), lower=lower),
-        {"rate": 2.5, "lower": 1.0}, (0.25, 1.0),
-        lambda r, lower: kept(stats.poisson(r), lower - 1, inf),
+        {"rate": 2.5, "lower": 0.5}, (0.25, 0.5),
+        lambda r, lower: kept(stats.poisson(r), np.floor(lower), inf),
         [3, 1, 7], 0, {"rate": -1.0}, fixed=("lower", "x")),
     "ZeroInflated amounts": Family(
         lambda concentration, rate, probs: ZeroInflated(Gamma(concentration, rate), probs=probs),

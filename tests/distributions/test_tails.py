@@ -15,8 +15,13 @@ from tests.families import FAMILIES, families, quick_jit
 KEY = jax.random.key(0)
 
 
+def is_distinct(family):
+    """A `log_scale` row runs the same formulas as its `scale` row, if it has one."""
+    return "log_scale" not in family.p or family.kind is jaxobj.Huber
+
+
 def has_tails(family):
-    return family(*family.q).has_tails
+    return is_distinct(family) and family(*family.q).has_tails
 
 
 def test_every_family_of_single_numbers_has_tails_but_tweedie():
@@ -143,7 +148,7 @@ def test_draws_that_are_rounded_away_still_estimate_the_entropy_and_its_gradient
     )
 
 
-@families()
+@families(is_distinct)
 @pytest.mark.slow
 def test_a_draws_log_probability_is_that_of_the_same_draw_from_sample(family):
     @quick_jit
