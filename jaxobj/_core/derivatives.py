@@ -37,9 +37,13 @@ def refined(plain: Array, accurate: Array) -> Array:
     return with_slopes(accurate, (plain, jnp.ones_like(accurate)))
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def refuse_derivative(x: Array, message: str) -> Array:
     """`x`, whose derivative raises this message, unless `stop_gradient` has discarded it."""
+    return jnp.asarray(_refusing(x, message))
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _refusing(x: Array, message: str) -> Array:
     return x
 
 
@@ -49,7 +53,7 @@ def _refuse(message: str, _: None, cotangent: Any) -> tuple[None]:
     return (None,)
 
 
-refuse_derivative.defvjp(lambda x, _: (x.value, None), _refuse, symbolic_zeros=True)
+_refusing.defvjp(lambda x, _: (x.value, None), _refuse, symbolic_zeros=True)
 
 
 def derivative(function: Callable[[Array], Array]) -> Callable[[Array], Array]:

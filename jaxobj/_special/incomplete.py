@@ -26,7 +26,7 @@ from jaxobj._special.series import gauss_rule
 from jaxobj._special.stirling import HALF_LOG_2PI, stirling_error
 from jaxobj._special.tails import Tails
 
-_NODES = {"float32": 16, "float64": 54}
+_NODES = {"float32": 16, "float64": 48}
 _TERMS = {"float32": 20, "float64": 48}  # Enough for a series in x ≤ ½.
 _DEPTH = {"float32": 17.0, "float64": 38.0}  # The integral ends where φ reaches this.
 
@@ -207,6 +207,6 @@ def _rising_remainder(c: Array, a: Array) -> Array:
     def add(total: Array, node: tuple[Array, Array]) -> Array:
         return total + node[1] * stirling_error(c + node[0] * a, 1)
 
-    rule = tuple(x.astype(a.dtype) for x in gauss_rule(a.dtype.itemsize))
+    rule = tuple(x.astype(a.dtype) for x in gauss_rule(12 if a.dtype == jnp.float64 else 4))
     errors = _loop(add, jnp.zeros_like(c + a), rule)
     return (c - 0.5) * jnp.log1p(divide(a, c)) - a + a * errors
