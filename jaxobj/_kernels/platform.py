@@ -31,7 +31,17 @@ def is_sharded(*trees: Any) -> bool:
 
 def has_float64() -> bool:
     """Whether the device that runs a plain call computes in float64."""
-    return all(device.platform in ("cpu", "gpu") for device in jax.device_put(0).devices())
+    return _plain_platforms() <= {"cpu", "gpu"}
+
+
+def is_on_cpu(*trees: Any) -> bool:
+    """Whether a plain call on these arrays runs on a CPU."""
+    return _plain_platforms(*trees) == {"cpu"}
+
+
+def _plain_platforms(*trees: Any) -> set[str]:
+    arrays = jax.device_put(0), *(x for x in jax.tree.leaves(trees) if isinstance(x, Array))
+    return {device.platform for x in arrays for device in x.devices()}
 
 
 def is_static(shape: Shape) -> bool:

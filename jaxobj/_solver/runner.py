@@ -1,5 +1,6 @@
 """Runs functions of an objective: compiled in a plain call, and inlined while tracing."""
 
+import contextlib
 import copy
 import functools
 from collections.abc import Callable, Hashable
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxobj._core.compilation import Program, inputs_of, under_jit
+from jaxobj._kernels.platform import is_on_cpu
 from jaxobj._solver.backend import Array
 from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.krylov import Product
@@ -27,6 +29,8 @@ class Runner:
         self.flat, self.size, self.dtype = flat, flat.layout.size, flat.layout.dtype
         self.on_host, self.optimized = not under_jit(), True
         self._inputs = inputs_of(flat)
+        # A CPU's products are exact anyway, and asking for that makes some four times as slow.
+        self._is_on_cpu = self.on_host and is_on_cpu(self._inputs)
         self._programs: dict[Hashable, Program] = {}
         self._answers: dict[Hashable, Any] = {}
         self._kind: Hashable = None  # It tells the variants' programs apart.
@@ -49,7 +53,7 @@ class Runner:
         """`function(flat, *arguments, **options)`, traced the first time that it is asked for."""
         key = self._kind, function, jax.tree.structure(arguments), *options.items()
         if key not in self._programs:
-            with exact_products():
+            with contextlib.nullcontext() if self._is_on_cpu else exact_products():
                 bound = functools.partial(function, **options)
                 sent = self.send(arguments)
                 self._programs[key] = Program(bound, self.flat, *sent)

@@ -141,7 +141,7 @@ class Solver:
         if problem.has_l1_terms:  # Each traced stage costs its compilation, even if it never runs.
             capacities = [x for x in _WORKING_SETS[: 2 if problem.on_host else 1] if size > 2 * x]
             if capacities:
-                return [*((WorkingSet(curvature, x), most) for x in capacities), last]
+                return [*((WorkingSet(hessian, x), most) for x in capacities), last]
         if _COSTLY_SIZE < size <= DENSE_LIMIT and problem.flat.rows * size**2 > _COSTLY_WORK:
             return [(Products(hessian, _TRIAL_PRODUCTS), xp.minimum(most, _TRIAL_STEPS)), last]
         # A robust family's Fisher matrix is far too large where its scale is too small.
