@@ -136,14 +136,14 @@ class Solver:
         convex = ConvexMatrix(hessian), xp.minimum(most, _CONVEX_STEPS)
         if not isinstance(self.method, Newton):
             return [last]
-        if problem.is_small:  # The verdict needs the Hessian anyway, so this compiles less.
-            return [convex, last]
         if problem.has_l1_terms:  # Each traced stage costs its compilation, even if it never runs.
             capacities = [x for x in _WORKING_SETS[: 2 if problem.on_host else 1] if size > 2 * x]
             if capacities:
                 return [*((WorkingSet(hessian, x), most) for x in capacities), last]
         if _COSTLY_SIZE < size <= DENSE_LIMIT and problem.flat.rows * size**2 > _COSTLY_WORK:
             return [(Products(hessian, _TRIAL_PRODUCTS), xp.minimum(most, _TRIAL_STEPS)), last]
+        if problem.on_host and size <= DENSE_LIMIT:  # The verdict needs the Hessian anyway.
+            return [convex, last]
         # A robust family's Fisher matrix is far too large where its scale is too small.
         if curvature.fisher and not problem.ask(offers_kl):
             return [convex, last] if size <= DENSE_LIMIT else [(Products(hessian), most)]
