@@ -105,8 +105,9 @@ class Solver:
     def _solve_kinked(self, start: Array) -> Report:
         model, stop = rounds.descend(self.problem, start, self.max_steps, self.tol, self.bar)
         relaxation, matrix, downwards = model.stand_in()
-        form = Matrix(Curvature(relax(self.problem, relaxation), fisher=False))
-        report = self.judge(form, stop._replace(curvature=matrix))
+        smooth = relax(self.problem, relaxation)
+        stop = stop._replace(point=smooth.point(model.x), curvature=matrix)
+        report = self.judge(Matrix(Curvature(smooth, fisher=False)), stop)
         is_converged = report.status == Status.CONVERGED
         outcomes = {
             Status.SADDLE: is_converged & downwards.any(),

@@ -93,6 +93,13 @@ def test_weights_with_padding_an_l1_prior_and_bounds(solve):
         np.testing.assert_array_equal(found.params == edge, want == edge)
 
 
+@pytest.mark.parametrize("tol", [1e-3, 1e-6, 1e-9])
+def test_a_loose_tolerance_is_met(tol):
+    found = fit.minimize(jaxobj.mle_objective(quantile_loglik(0.5)), np.zeros(6), X, Y, tol=tol)
+    assert found.converged
+    np.testing.assert_allclose(found.params, by_highs(X, Y, 0.5), 1e-6, 10 * tol)
+
+
 def test_equal_bounds_fix_a_parameter():
     lower, upper = np.r_[-np.inf, 2.5, np.full(4, -np.inf)], np.r_[np.inf, 2.5, np.full(4, np.inf)]
     objective, rest = jaxobj.mle_objective(quantile_loglik(0.3)), np.delete(X, 1, 1)
