@@ -42,24 +42,31 @@ def gamma_tails(shape: Pair, x: Pair, log_x: Array, small_shapes: bool = True) -
     deviance, log_ratio = _deviance(shape, x, log_x - jnp.log(shape.high))
     excess = constant(shape).minus(x).high
     a, point = shape.high, refined(exp(log_x), x.high)
-    excess = refined(a - point, excess)
     series = (a < 1) & (point < 1) & small_shapes
     lower = series | (excess > 0)
+    side = jnp.where(lower, -1, 1).astype(a.dtype)
 
     def exponent(u: Array, rate: Array, point: Array, side: Array) -> Array:
         return rate * u + point * exp_excess(side * u)
 
-    side = jnp.where(lower, -1, 1).astype(a.dtype)
-    integral = _integral(exponent, jnp.where(series, 1, -side * excess), point, point, side)
-    log_series = None
+    log_series = by_series = None
     if small_shapes:
         small, near = jnp.where(a < 1, a, 0.5), jnp.where(series, point, 0)
         factor = small * _series(small, jnp.zeros_like(near), near)
         log_series = small * log_x - _log_factorial(small) + jnp.log1p(factor)
-        integral = jnp.where(series, divide(1 + factor, small) * exp(near), integral)
-    rest = jnp.log(integral * jnp.sqrt(a)) - stirling_error(a)
-    log_mass = with_slopes(-deviance.high, (a, log_ratio), (log_x, excess))
-    return _tails(lower, log_mass, deviance, rest, series, log_series)
+        by_series = divide(1 + factor, small) * exp(near)
+
+    def remainder(a: Array) -> tuple[Array, Array]:
+        rate = jnp.where(series, 1, -side * refined(a - point, excess))
+        integral = _integral(exponent, rate, point, point, side)
+        integral = integral if by_series is None else jnp.where(series, by_series, integral)
+        return jnp.log(integral * jnp.sqrt(a)) - stirling_error(a), integral
+
+    # Reverse mode would underflow inside the integral, where a tail is near the least float.
+    rest, in_shape, integral = jax.jvp(remainder, (a,), (jnp.ones_like(a),), has_aux=True)
+    terms = (a, log_ratio + in_shape), (log_x, divide(-side, integral))
+    leading = with_slopes(-deviance.high, *terms)
+    return _tails(lower, leading, deviance, constant(rest), series, log_series)
 
 
 @jax.jit(static_argnames="small_shapes")

@@ -61,5 +61,5 @@ def test_shapes_that_disagree_are_named():
         q.log_prob(np.zeros((3, 1)))
     with pytest.raises(ValueError, match="over the same space"):
         kl_divergence(q, MultivariateNormal(np.zeros(2), covariance=np.eye(2)))
-    with pytest.raises(TypeError, match="no closed form"):
+    with pytest.raises(TypeError, match="wrap it in Independent"):
         kl_divergence(q, Normal(np.zeros(3), 1.0))

@@ -8,8 +8,8 @@ from jax.sharding import PartitionSpec as P
 
 import jaxobj
 from tests.families import families
+from tests.integration.sharded_cases import make_mesh
 
-MESH = jax.make_mesh((4,), ("rows",), (AxisType.Explicit,))
 KEY = jax.random.key(0)
 Z = np.linspace(-1, 1, 8, dtype=np.float32)
 
@@ -24,8 +24,9 @@ def test_draws_and_tails_trace_on_an_explicit_mesh_and_under_shard_map(family):
     def with_own_key(z):
         return results(z, jax.random.fold_in(KEY, jax.lax.axis_index("rows")))
 
-    split = jax.shard_map(mesh=MESH, in_specs=P("rows"), out_specs=P("rows"))
-    with jax.set_mesh(MESH):
+    mesh = make_mesh(AxisType.Explicit, rows=4)
+    split = jax.shard_map(mesh=mesh, in_specs=P("rows"), out_specs=P("rows"))
+    with jax.set_mesh(mesh):
         for function in (results, split(results), split(with_own_key)):
             assert all(len(x) == 8 for x in jax.eval_shape(function, jax.device_put(Z, P("rows"))))
 
@@ -35,5 +36,5 @@ def test_a_binomial_draws_the_same_on_a_mesh():
         return jaxobj.Binomial(jnp.full_like(z, 100), logits=z).sample(KEY)
 
     want = draw(Z)
-    with jax.set_mesh(MESH):
+    with jax.set_mesh(make_mesh(AxisType.Explicit, rows=4)):
         np.testing.assert_array_equal(draw(jax.device_put(Z, P("rows"))), want)
