@@ -26,7 +26,7 @@ def blamed(params: PyTree, parts: Any) -> str:
         path, leaf = leaves[number]
         return f"params{keystr(path)}{subscript(place - starts[number], leaf.shape)}"
 
-    return _listed([name(place) for place in places[:_SHOWN]], len(places))
+    return _listed([name(int(place)) for place in places[:_SHOWN]], len(places))
 
 
 def subscript(place: Any, shape: tuple[int, ...]) -> str:

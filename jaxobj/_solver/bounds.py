@@ -44,7 +44,7 @@ def as_bounds(bounds: Any, params: PyTree) -> Bounds | None:
     lower, upper = side(bounds[0], "The lower bound"), side(bounds[1], "The upper bound")
     for path, low, high in zip(itertools.compress(paths, moved), lower, upper, strict=True):
         low, high = -jnp.inf if low is None else low, jnp.inf if high is None else high
-        if is_concrete((low, high)) and not np.less_equal(low, high).all():
+        if is_concrete((low, high)) and not (np.asarray(low) <= np.asarray(high)).all():
             where = f" for the leaf {show([path])}" * bool(path)
             raise ValueError(
                 f"bounds must have lower ≤ upper and no NaN, but do not{where}. Pass (lower, "
