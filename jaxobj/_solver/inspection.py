@@ -116,8 +116,9 @@ class Inspection:
 
     @cached_property
     def profile(self) -> Profile:
-        """The objective's shape along the weakest direction."""
-        wanted = self.weakest.is_singular | self.may_be_symmetry
+        """The objective's shape along the weakest direction. It is tried only if that is weak."""
+        is_faint = self.weakest.curvature < SIGNIFICANT * self.shift
+        wanted = self.weakest.is_singular | self.may_be_symmetry | is_faint
         return self.probes.profile(self.weak_direction, wanted)
 
     @cached_property

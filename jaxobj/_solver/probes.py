@@ -28,6 +28,7 @@ class Profile(NamedTuple):
     is_quadratic: Array  # as along a nearly duplicated one, which has a minimum somewhere
     is_one_sided: Array  # It rises on one side only.
     is_bowl: Array  # It is quadratic further out too, which the edge of a plateau is not.
+    is_wall: Array  # It rises faster than a parabola, as on a straight line out of a curved valley.
 
 
 class _Rung(NamedTuple):
@@ -153,7 +154,8 @@ class Probes:
         last = while_loop(lambda rung: rung.is_visible & (rung.number < 60), shorten, first)
         inner, outer = ((x > 8) & (x < 32) for x in (last.growth, last.outer_growth))
         is_flat = last.number <= 1
-        return Profile(is_flat, inner, last.is_one_sided & ~is_flat & ~inner, inner & outer)
+        is_one_sided = last.is_one_sided & ~is_flat & ~inner
+        return Profile(is_flat, inner, is_one_sided, inner & outer, last.growth >= 32)
 
     def _smooth(self, x: Array) -> Array:
         return self.problem.point(x).value

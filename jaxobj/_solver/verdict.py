@@ -158,7 +158,9 @@ def _is_redundant(at: Inspection, weak: Array) -> Array:
 def _is_accurate(at: Inspection) -> Array:
     """Whether the point is within the allowed error of a minimiser, which may be one of many."""
     is_duplicate = at.profile.is_flat & at.l1_terms_are_level
-    is_close = (at.relative_error <= 1).all() & (~at.weakest.is_singular | is_duplicate)
+    # A point that roundoff puts just off the floor of a curved valley has a false faint curvature.
+    is_held = ~at.weakest.is_singular & ~at.profile.is_wall
+    is_close = (at.relative_error <= 1).all() & (is_held | is_duplicate)
     is_symmetry = at.may_be_symmetry & at.l1_terms_are_level & ~at.profile.is_quadratic
     return (is_close | is_symmetry) & ~at.falls_beyond
 

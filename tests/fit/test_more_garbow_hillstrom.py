@@ -126,3 +126,11 @@ def test_there_is_no_false_success(residuals, mapped):
     # At its minimum Powell's singular function has a Hessian that no precision resolves.
     beyond = residuals not in EASY_IN_FLOAT32 if mapped else residuals is powell_singular
     assert converged[0] or beyond
+
+
+def test_no_point_on_the_floor_of_a_curved_valley_passes_in_float32():
+    def solve(start):
+        return fit.minimize(lambda x: jnp.square(powell_badly_scaled(jnp, x)).sum(), start)
+
+    found = jax.vmap(solve)(np.c_[np.zeros(200), np.linspace(10, 60, 200)])
+    assert not (found.converged & (np.abs(found.params[:, 1] - 9.106) > 0.03)).any()
