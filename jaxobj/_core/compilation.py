@@ -43,10 +43,10 @@ class Program:
             return function(*structure.unflatten(next(rest) if x is None else x for x in fixed))
 
         inputs = [x for x in arrays if x is not None]
-        self.jaxpr, self.captured, self.outputs = trace(flat, inputs)
+        self.jaxpr, self.captured, outputs = trace(flat, inputs)
         self.is_plain = is_concrete((self.captured, inputs)) and not under_jit()
         """Whether the call is outside every JAX transformation."""
-        self._structure = jax.tree.structure(self.outputs)
+        self._structure = jax.tree.structure(outputs)
         config: Any = jax.config
         is_debugging = config.jax_disable_jit or config.jax_debug_nans or config.jax_debug_infs
         self._is_cached = self.is_plain and not is_debugging

@@ -128,22 +128,19 @@ def _run_on_host(compute: Callable[[Problem], Outcome], task: Task, own: Problem
     if all(x == np.float64 for x in own.flat.layout.dtypes) or not has_float64():
         return in_own_precision()
     captured = own.program(FlatObjective.value_and_grad, own.start).captured
-    if (
-        sum(map(np.size, (*inputs_of(own.flat._replace(given_data=None)), *captured)))
-        > WIDE_ENTRIES
-    ):
+    arrays = *inputs_of(own.flat._replace(given_data=None)), *captured
+    if sum(map(np.size, arrays)) > WIDE_ENTRIES:
         found = in_own_precision()
         if found.succeeded or found.is_final:
             return found
 
     with jax.enable_x64(True):
         wide = if_it_traces(lambda: _problem(task, widened))
-        if wide is not None:  # The user's code may not follow its inputs into float64.
-            follows = wide.eps == np.finfo(np.float64).eps
-            wide = wide.without_padding().prepare() if follows else None
-        found = wide and compute(wide)
-    if wide is None or found is None:
-        return in_own_precision()
+    if wide is None or wide.eps > np.finfo(np.float64).eps:
+        return in_own_precision()  # The user's code does not follow its inputs into float64.
+    with jax.enable_x64(True):
+        wide = wide.without_padding().prepare()
+        found = compute(wide)
 
     checker = copy.copy(own)
     checker.optimized &= own.entries > _CHEAP_CHECK

@@ -19,11 +19,10 @@ from jaxobj._solver.stationarity import (
 
 FIRST_DAMPING = 1e-3
 """Marquardt's: nearly a full Newton step."""
-LEAST_GAIN = 1e-4
-"""Armijo's share of the predicted fall that a step must achieve."""
 PARAMETERS_PER_GRADIENT = 5
 """A matrix costs about as much as one gradient for every this many parameters."""
 
+_LEAST_GAIN = 1e-4  # Armijo's share of the predicted fall that a step must achieve.
 _FULL_RELIEF = 1e-3  # The least factor on the damping after one step.
 _SPARE_TRIALS = 10  # Rejected steps in one run, after which the curvature is measured again.
 _ERASED = 1e-4  # A step that leaves this share of a parameter's curvature has reached a plateau.
@@ -121,7 +120,7 @@ class Newton:
         trial = problem.point(_minimize_model(problem, point, quadratic, shift, accuracy))
         step, predicted = trial.x - point.x, _model_change(problem, point, quadratic, trial.x)
         gain = value_change(problem, point, trial, diagonal) / predicted
-        is_good = trial.finite & (predicted < 0) & (gain > LEAST_GAIN)
+        is_good = trial.finite & (predicted < 0) & (gain > _LEAST_GAIN)
 
         # Nielsen's rule: the better the quadratic predicted, the less damping it needs.
         is_exact = is_good & (abs(gain - 1) < 0.05)
