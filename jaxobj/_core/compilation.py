@@ -9,8 +9,6 @@ program does not show.
 """
 
 import functools
-import threading
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -79,8 +77,9 @@ class Program:
         if not self._is_cached:
             return jax.jit(program)
         options: Any = None if optimized else {"xla_backend_optimization_level": 0}
-        key = fingerprint(jaxpr), places, optimized, _configuration.eval_shape()
-        return _CACHE.get(key, lambda: jax.jit(program).lower(*given).compile(options))
+        slot = _slot(fingerprint(jaxpr), places, optimized, _configuration.eval_shape())
+        slot[:] = slot or [jax.jit(program).lower(*given).compile(options)]
+        return slot[0]
 
 
 def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -106,28 +105,10 @@ def under_jit() -> bool:
     return not is_concrete(jax.device_put(np.int32(0)))
 
 
-class _Cache:
-    """Forgets whatever has gone unused longest.
-
-    It holds executables and no jaxprs, which may hold JAX's conversions of NumPy arrays.
-    """
-
-    def __init__(self) -> None:
-        self.entries: OrderedDict[Hashable, Any] = OrderedDict()
-        self.lock = threading.Lock()
-
-    def get(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        with self.lock:
-            entry = self.entries.pop(key, None)
-        entry = make() if entry is None else entry
-        with self.lock:
-            self.entries[key] = entry
-            while len(self.entries) > CAPACITY:
-                self.entries.popitem(last=False)
-        return entry
-
-
-_CACHE = _Cache()
+@functools.lru_cache(CAPACITY)
+def _slot(*key: Hashable) -> list[Callable[..., Any]]:
+    """Holds one executable. A jaxpr would keep JAX's conversion of a NumPy array alive."""
+    return []
 
 
 @jax.tree_util.register_static

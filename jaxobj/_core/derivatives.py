@@ -1,20 +1,20 @@
 """Ways to give an accurate value an accurate derivative.
 
 Automatic differentiation of a stable formula is seldom stable itself, and never as fast as the
-closed-form slope. These helpers attach slopes by `custom_jvp`, so every mode and order works.
+closed form. These helpers attach derivatives by `custom_jvp`, so every mode and order works.
 """
 
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+
+from jaxobj._core.programs import zero_with_derivative_one
 
 constant = lax.stop_gradient
 
@@ -61,6 +61,23 @@ def derivative(function: Callable[[Array], Array]) -> Callable[[Array], Array]:
     return lambda x: jax.jvp(function, (x,), (jnp.ones_like(x),))[1]
 
 
+class Jacobian(NamedTuple):
+    """A function's results at one point, and products with its Jacobian J there."""
+
+    value: Any
+    push: Callable[[Any], Any]  # J·v
+    pull: Callable[[Any], Any]  # Jᵀ·u
+    aux: Any
+
+
+def jacobian(function: Callable[[Any], Any], x: Any, has_aux: bool = False) -> Jacobian:
+    """Unlike `jax.linearize` this transposes reverse mode, so a `custom_vjp` may be inside."""
+    with_aux = function if has_aux else lambda x: (function(x), None)
+    value, pull, aux = jax.vjp(with_aux, x, has_aux=True)
+    push = jax.linear_transpose(pull, value)
+    return Jacobian(value, lambda v: push((v,))[0], lambda u: pull(u)[0], aux)
+
+
 def times(weight: Array, value: Array) -> Array:
     """weight·value, where a zero weight removes even an infinite or NaN value."""
     absent = weight == 0
@@ -105,7 +122,8 @@ def _with_kept_slopes(
     Before 0.12, JAX replaces a `custom_jvp` by its body when it differentiates a `scan`. A second
     derivative through a user's loop would then silently lose these terms.
     """
-    return value + _ZERO.bind(_linear(value, constant(slopes), arguments).astype(value.dtype))
+    linear = _linear(value, constant(slopes), arguments)
+    return value + zero_with_derivative_one(linear.astype(value.dtype))
 
 
 def _with_slopes_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
@@ -116,16 +134,9 @@ def _with_slopes_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tup
 _with_slopes.defjvp(_with_slopes_jvp, symbolic_zeros=True)
 _with_kept_slopes.defjvp(_with_slopes_jvp, symbolic_zeros=True)
 
-_ZERO = Primitive("zero_with_derivative_one")
-_ZERO.def_impl(jnp.zeros_like)
-_ZERO.def_abstract_eval(lambda x: x)
-ad.defjvp(_ZERO, lambda tangent, x: tangent)
-batching.defvectorized(_ZERO)
-mlir.register_lowering(_ZERO, mlir.lower_fun(jnp.zeros_like, multiple_results=False))
-
 
 def _linear(value: Array, slopes: tuple[Array, ...], tangents: tuple[Any, ...]) -> Any:
-    # Skipping absent tangents keeps an unused, infinite slope from making 0·inf.
+    # Skipping absent tangents keeps an unused, infinite derivative from making 0·inf.
     pairs = zip(slopes, tangents, strict=True)
     terms = [slope * t for slope, t in pairs if not isinstance(t, SymbolicZero)]
     if not terms:

@@ -15,8 +15,8 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.arrays import is_float, promote
+from jaxobj._core.pseudo_random import nearby
 from jaxobj._core.reduction import contributes
-from jaxobj._core.rows import nearby
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import PyTree
 

@@ -1,6 +1,6 @@
 """Traced programs: making and running one, whether two are equal, and what flows where in one.
 
-This is the only file that looks inside JAX's jaxprs, so check it first when a JAX release breaks
+This is the only file that uses JAX's internals, so check it first when a JAX release breaks
 something.
 """
 
@@ -13,7 +13,13 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal  # pyright: ignore[reportPrivateImportUsage]
+from jax.extend.core import (
+    ClosedJaxpr,
+    Jaxpr,
+    Literal,  # pyright: ignore[reportPrivateImportUsage]
+    Primitive,
+)
+from jax.interpreters import ad, batching, mlir
 
 from jaxobj._core.checks import is_concrete
 
@@ -31,6 +37,15 @@ transformation_level = (
     getattr(jax.extend.core, "get_opaque_trace_state", None) or jax.core.get_opaque_trace_state  # pyright: ignore[reportAttributeAccessIssue]
 )
 """Its results are equal only within one `jit`, `vmap` or `grad`. JAX 0.10 moved it."""
+
+_ZERO = Primitive("zero_with_derivative_one")
+_ZERO.def_impl(jax.numpy.zeros_like)
+_ZERO.def_abstract_eval(lambda x: x)
+ad.defjvp(_ZERO, lambda tangent, x: tangent)
+batching.defvectorized(_ZERO)
+mlir.register_lowering(_ZERO, mlir.lower_fun(jax.numpy.zeros_like, multiple_results=False))
+zero_with_derivative_one = _ZERO.bind
+"""As `x − stop_gradient(x)`, but it costs nothing and is 0 for an infinite `x` too."""
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[Any]) -> tuple[Jaxpr, list[Any], Any]:

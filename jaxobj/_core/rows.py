@@ -4,7 +4,6 @@ Whatever works a batch or a tile at a time relies on that. The check scores some
 then scores each half of them apart, and compares the results.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,9 +13,11 @@ import numpy as np
 from jax import Array, lax
 
 from jaxobj._core.arrays import is_float, promote
+from jaxobj._core.derivatives import jacobian
 from jaxobj._core.programs import Jaxpr, coarsest_eps_of_rows, draws_by_position
+from jaxobj._core.pseudo_random import irregular
 from jaxobj._core.trees import merged, trainable
-from jaxobj._core.types import PyTree, Shape
+from jaxobj._core.types import PyTree
 
 _MOST_ROUNDING = 0.05  # relative; bfloat16 rounds by less, even through several layers
 
@@ -83,9 +84,8 @@ def model_couples_rows(
 
     def score(chosen: Array) -> PyTree:
         batch = rows_of(data, total, rows[chosen])
-        value, pull = jax.vjp(lambda x: model(merged(x, params), *batch), start)
-        # Transposing reverse mode gives the derivative of a model that has no forward mode.
-        return value, jax.linear_transpose(pull, value)((direction,))
+        found = jacobian(lambda x: model(merged(x, params), *batch), start)
+        return found.value, found.push(direction)
 
     return couples_rows(score, len(rows))
 
@@ -119,22 +119,6 @@ def replicated(x: Array) -> Array:
     if not any(layout.spec):
         return x
     return jax.sharding.reshard(x, layout.update(spec=jax.sharding.PartitionSpec()))
-
-
-def nearby(x: Array, step: Array | float) -> Array:
-    """Zeros become positive and the rest shrink, so that scales and probabilities stay valid."""
-    return x + jnp.asarray(step, x.dtype) * irregular(x.shape, x.dtype) * jnp.where(x == 0, 1, -x)
-
-
-def irregular(shape: Shape, dtype: Any) -> Array:
-    """Fixed numbers between 0.5 and 1 with no pattern that a model could cancel.
-
-    They compile far faster than random ones.
-    """
-    bits = lax.iota(np.uint32, math.prod(shape)) + np.uint32(1)
-    for _ in range(2):
-        bits = (bits ^ (bits >> np.uint32(15))) * np.uint32(0x9E3779B9)
-    return (0.5 + bits.astype(np.float32) * 2.0**-33).astype(dtype).reshape(shape)
 
 
 def _traced(score: Callable[[Array], PyTree], size: int, count: int) -> Jaxpr:

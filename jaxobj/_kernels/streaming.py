@@ -15,8 +15,9 @@ from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
 from jaxobj._core.arrays import is_float, promote
 from jaxobj._core.programs import evaluate, silenced
+from jaxobj._core.pseudo_random import nearby
 from jaxobj._core.reduction import contributes, weighted_sum
-from jaxobj._core.rows import couples_rows, nearby, spread_rows
+from jaxobj._core.rows import couples_rows, spread_rows
 from jaxobj._kernels import platform
 from jaxobj._kernels.tokens import Arrays, Tiling, by_group
 

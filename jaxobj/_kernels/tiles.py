@@ -44,9 +44,3 @@ def over_tiles(function: Callable[..., Result], batch: Shape, rows: int, *argume
 def even_part(length: int, most: int) -> int:
     """The size of the fewest equal tiles, of at most `most` entries, that cover `length`."""
     return -(-length // -(-length // most))
-
-
-def window(index: Array, size: int, length: int) -> tuple[Array, Array]:
-    """Where a tile starts, and which of its entries no earlier tile holds."""
-    start = jnp.minimum(index * size, length - size)
-    return start, start + jnp.arange(size, dtype=start.dtype) >= index * size

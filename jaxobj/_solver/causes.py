@@ -3,10 +3,11 @@
 import numpy as np
 
 from jaxobj._core.labels import bad_rows, blamed
+from jaxobj._core.pseudo_random import pseudo_random
 from jaxobj._solver.backend import Array
 from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.kinked.model import relax
-from jaxobj._solver.krylov import positive, pseudo_random
+from jaxobj._solver.krylov import positive
 from jaxobj._solver.problem import Point, Problem
 from jaxobj._solver.stages import Report
 from jaxobj._solver.status import Status

@@ -10,19 +10,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxobj._core.pseudo_random import pseudo_random
 from jaxobj._core.reduction import as_weights, total_weight, weighted_sum
+from jaxobj._core.rows import rows_of
 from jaxobj._core.types import Shape
 from jaxobj._kernels.platform import is_sharded
-from jaxobj._kernels.tiles import window
 from jaxobj._solver.backend import Array, map_rows, select, stop_gradient, when, xp
+from jaxobj._solver.batches import sum_over_batches
 from jaxobj._solver.fisher import has_fisher, has_kl, local_divergence
 from jaxobj._solver.flat import FlatObjective
-from jaxobj._solver.krylov import Product, positive, pseudo_random
+from jaxobj._solver.krylov import Product, positive
 from jaxobj._solver.problem import Problem
 
-_PIECE_ENTRIES = 2**18  # observations × directions in one piece of rows: about a CPU's cache
+_BATCH_ENTRIES = 2**18  # observations × directions in one batch of rows: about a CPU's cache
 _BLOCK_ENTRIES = 2**23  # the same, for one block of directions over rows that cannot be split
-_LEAST_PIECE = 256  # Fewer rows would leave the products too small to run at full speed.
+_LEAST_BATCH = 256  # Fewer rows would leave the products too small to run at full speed.
 _ROUGH_STRIDE = 10  # Far from the minimum, a tenth of the rows give as good a step as all.
 
 
@@ -52,17 +54,17 @@ class Curvature:
     def matrix(self, x: Array, rough: Array = np.False_, basis: Array | None = None) -> Array:
         """The curvature at `x` as a matrix, in memory that does not grow as rows × parameters.
 
-        If the rows go `in_pieces`, a `rough` matrix is estimated from some of them.
+        If the rows go `in_batches`, a `rough` matrix is estimated from some of them.
         With a `basis` it is basis·H·basisᵀ, with the roundoff of that and not of H.
         """
         if self.problem.is_small:
             matrix = map_rows(_in_basis(self.product(x), basis), np.eye(x.size))
             return 0.5 * (matrix + matrix.T)
         call = functools.partial(self.problem.call, fisher=self.fisher)
-        if not self.in_pieces:
+        if not self.in_batches:
             return call(_whole_matrix, x, basis)
         stride = select(rough, np.int32(_ROUGH_STRIDE), np.int32(1))
-        matrix = call(_matrix_by_pieces, x, basis, stride)
+        matrix = call(_matrix_by_batches, x, basis, stride)
 
         def is_wrong() -> Array:
             """Shapes cannot show a model that couples its rows, as batch norm does. This can."""
@@ -76,9 +78,9 @@ class Curvature:
         return select(rough, xp.nan_to_num(matrix), whole)
 
     @property
-    def in_pieces(self) -> bool:
+    def in_batches(self) -> bool:
         """Whether there are many rows, and the log-likelihood accepts some of them at a time."""
-        has_many_rows = self.problem.flat.rows > 2 * _LEAST_PIECE and not self.problem.is_small
+        has_many_rows = self.problem.flat.rows > 2 * _LEAST_BATCH and not self.problem.is_small
         return has_many_rows and self.problem.ask(_can_split_rows)
 
 
@@ -153,31 +155,22 @@ def _whole_matrix(
     return jax.checkpoint(matrix)() if checkpoint else matrix()
 
 
-def _matrix_by_pieces(
+def _matrix_by_batches(
     flat: FlatObjective, x: Array, basis: Array | None, stride: Array, *, fisher: bool
 ) -> Array:
-    """The sum over every `stride`th piece of the rows, scaled up to stand for them all."""
+    """The sum over every `stride`th batch of the rows, scaled up to stand for them all."""
     whole = _shape(flat, x)
-    count, size = whole[0], _piece_size(x, whole)
-    shape, weighted = (size, *whole[1:]), flat._replace(weights=as_weights(flat.weights, whole))
+    size = _batch_size(x, whole)
+    shape = size, *whole[1:]
 
-    @jax.checkpoint
-    def piece(index: Array) -> Array:
-        start, fresh = window(index, size, count)
-        part, fresh = _rows(weighted, count, start, size), lax.broadcast_in_dim(fresh, shape, (0,))
-        if part.weights is not None:
-            fresh = jnp.where(fresh, part.weights, jnp.zeros_like(part.weights))
-        term = _data_term(part._replace(weights=fresh), x, shape, fisher)
-        return as_matrix(hessian_product(term, x), x, math.prod(shape), basis)
+    def of_batch(batch: FlatObjective, index: Array) -> tuple[Array, Array]:
+        product = hessian_product(_data_term(batch, x, shape, fisher), x)
+        rows = jnp.minimum(size, whole[0] - index * size)
+        return as_matrix(product, x, math.prod(shape), basis), rows
 
-    def add(total: Array, index: Array) -> tuple[Array, None]:
-        return lax.cond(index % stride == 0, lambda: total + piece(index), lambda: total), None
-
-    indices = jnp.arange(-(-count // size))
-    total = lax.scan(add, jnp.zeros((x.size, x.size), x.dtype), indices)[0]
-    used = jnp.where(indices % stride == 0, jnp.minimum(size, count - indices * size), 0).sum()
+    total, rows = sum_over_batches(of_batch, flat, whole, size, stride)
     prior = hessian_product(lambda step: flat.objective.regularizer(flat.params(x + step)), x)
-    scale = _data_scale(flat, x, whole) * count / used.astype(x.dtype)
+    scale = _data_scale(flat, x, whole) * whole[0] / rows.astype(x.dtype)
     return scale * total + as_matrix(prior, x, 1, basis)
 
 
@@ -202,27 +195,17 @@ def _shape(flat: FlatObjective, x: Array) -> Shape:
     return jax.eval_shape(lambda x: flat.log_probs(x), x).shape
 
 
-def _piece_size(x: Array, shape: Shape) -> int:
-    return max(_LEAST_PIECE, _PIECE_ENTRIES // (x.size * math.prod(shape[1:])))
+def _batch_size(x: Array, shape: Shape) -> int:
+    return max(_LEAST_BATCH, _BATCH_ENTRIES // (x.size * math.prod(shape[1:])))
 
 
 def _can_split_rows(flat: FlatObjective, x: Array) -> bool:
     if flat.objective.likelihood is None or is_sharded(flat.data, flat.weights, x):
         return False
     shape = _shape(flat, x)
-    size = _piece_size(x, shape)
+    size = _batch_size(x, shape)
     try:
-        return shape[0] > 2 * size and _shape(_rows(flat, shape[0], 0, size), x) == (
-            size,
-            *shape[1:],
-        )
+        batch = flat._replace(data=rows_of(flat.data, shape[0], jnp.arange(size)))
+        return shape[0] > 2 * size and _shape(batch, x) == (size, *shape[1:])
     except (TypeError, ValueError, IndexError, AssertionError):
         return False  # A shape does not fit, as when the model closes over some of the rows.
-
-
-def _rows(flat: FlatObjective, count: int, start: Array, size: int) -> FlatObjective:
-    def cut(x: Any) -> Any:
-        return lax.dynamic_slice_in_dim(x, start, size) if jnp.shape(x)[:1] == (count,) else x
-
-    data, weights = jax.tree.map(cut, (flat.data, flat.weights))
-    return flat._replace(data=data, weights=weights)

@@ -63,16 +63,31 @@ def run(compute: Callable[[Problem], Outcome], task: Task, others: Any = None) -
 
     `others` holds the further arguments that `compute` closes over, which may be tracers.
     """
+
+    def work(own: Problem) -> Any:
+        own = own.without_padding()
+        return (_in_float64(compute, task, own) if own.on_host else compute(own.prepare())).result
+
+    return run_as_given(work, task, others)
+
+
+def run_as_given(
+    compute: Callable[[Problem], Any], task: Task, others: Any, on_host: bool = True
+) -> Any:
+    """As `run`, but in the caller's precision, and without evaluating all the rows at once.
+
+    If not `on_host`, a plain call is compiled whole.
+    """
     with explaining_frames(task.data), np.errstate(all="ignore"):
-        if not under_jit() and is_concrete((task, others)):
+        if on_host and not under_jit() and is_concrete((task, others)):
             # This trace must come first. Where a jitted function of the user's captures a NumPy
             # array, JAX keeps its first conversion, and one to float64 would break their code.
             own = _problem(task)
             if own.is_plain:
                 with jax.debug_nans(False):  # A trial step may well overflow.
-                    return _run_on_host(compute, task, own).result
+                    return compute(own)
         with exact_products():
-            return compiled(lambda: compute(_problem(task).without_padding().prepare()).result)()
+            return compiled(lambda: compute(_problem(task)))()
 
 
 def widened(tree: Any) -> Any:
@@ -122,8 +137,8 @@ def _aligned(x: Any) -> Any:
     return jax.device_put(result)
 
 
-def _run_on_host(compute: Callable[[Problem], Outcome], task: Task, own: Problem) -> Outcome:
-    own = own.without_padding()
+def _in_float64(compute: Callable[[Problem], Outcome], task: Task, own: Problem) -> Outcome:
+    """The outcome in float64 if that stands, and otherwise that of the user's `own` problem."""
     in_own_precision = functools.cache(lambda: compute(own.prepare()))
     if all(x == np.float64 for x in own.flat.layout.dtypes) or not has_float64():
         return in_own_precision()

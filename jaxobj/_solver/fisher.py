@@ -12,9 +12,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxobj._core.arrays import promote
-from jaxobj._core.derivatives import derivative
+from jaxobj._core.derivatives import derivative, jacobian
 from jaxobj._core.trees import merged, trainable
-from jaxobj._solver.flat import jacobian
 from jaxobj.distributions.base import Distribution, is_elementwise
 from jaxobj.distributions.empirical import Empirical
 from jaxobj.distributions.registry import KL
@@ -38,10 +37,9 @@ def local_divergence(model: Callable[[Any], Distribution], x: Any) -> Callable[[
         q = model(x)
         return trainable(q), q
 
-    _, push, q = jacobian(floats, x)
-    divergence = q.fisher_form() or (_elementwise_divergence if is_elementwise(q) else _divergence)(
-        q
-    )
+    _, push, _, q = jacobian(floats, x, has_aux=True)
+    from_kl = _elementwise_divergence if is_elementwise(q) else _divergence
+    divergence = q.fisher_form() or from_kl(q)
     return lambda step: divergence(push(step))
 
 

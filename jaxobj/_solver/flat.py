@@ -33,10 +33,11 @@ class Layout:
         """The flat vector of a tree of the fitted leaves, of JAX's arrays or NumPy's."""
         return xp.concatenate([x.ravel().astype(self.dtype) for x in jax.tree.leaves(leaves)])
 
-    def unravel(self, x: Any, dtypes: list[np.dtype] | None = None) -> PyTree:
-        """The tree of the fitted leaves, with `None` for the others."""
-        parts = zip(xp.split(x, self.ends[:-1]), self.shapes, dtypes or self.dtypes, strict=True)
-        return self.structure.unflatten(part.reshape(s).astype(dtype) for part, s, dtype in parts)
+    def unravel(self, x: Any) -> PyTree:
+        """The tree of the fitted leaves, with `None` for the others. Leading axes are kept."""
+        parts = zip(xp.split(x, self.ends[:-1], -1), self.shapes, self.dtypes, strict=True)
+        leaves = (part.reshape(x.shape[:-1] + shape).astype(dtype) for part, shape, dtype in parts)
+        return self.structure.unflatten(leaves)
 
     def spread(self, settings: list[Any], default: float) -> Array:
         """The flat vector of a setting for each leaf, which broadcasts to it or is `None`."""
@@ -121,13 +122,6 @@ class FlatObjective(NamedTuple):
         """The model's distribution, or `None` if the objective does not show one."""
         likelihood = self.objective.likelihood
         return likelihood and likelihood.distribution(self.params(x), self.data, {})
-
-
-def jacobian(function: Callable[[Any], tuple[Any, Any]], x: Any) -> tuple[Any, Any, Any]:
-    """`jax.linearize(function, x, has_aux=True)`, also for a function with no forward mode."""
-    value, pull, aux = jax.vjp(function, x, has_aux=True)
-    push = jax.linear_transpose(pull, value)
-    return value, lambda step: push((step,))[0], aux
 
 
 def _identity(objective: Objective) -> Objective:

@@ -59,7 +59,7 @@ class Matrix(Form):
 
     @property
     def can_be_rough(self) -> bool:
-        return self.curvature.in_pieces
+        return self.curvature.in_batches
 
     def init(self, point: Point) -> Dense:
         return Dense(xp.diag(xp.zeros_like(point.x)))

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxobj._solver.backend import ZERO, Array, map_rows, namespace, norm, while_loop, xp
+from jaxobj._core.pseudo_random import pseudo_random
+from jaxobj._solver.backend import ZERO, Array, map_rows, norm, while_loop, xp
 
 Product = Callable[[Array], Array]
 
@@ -97,15 +98,3 @@ def equilibrate(product: Product, estimate: Array, seed: Array) -> Array:
 def positive(diagonal: Array) -> Array:
     """A diagonal to divide by: 1 in place of 0."""
     return xp.where(diagonal > 0, diagonal, 1)
-
-
-def pseudo_random(like: Array, seed: Array) -> Array:
-    """A fixed vector of uniform numbers between −1 and 1, none of them 0.
-
-    An integer hash gives the same in NumPy and JAX, and compiles far faster than `jax.random`.
-    """
-    seeds = xp.full_like(like, seed + 1, np.uint32) * np.uint32(0x9E3779B9)
-    bits = namespace(like).arange(like.size, dtype=np.uint32) + seeds
-    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1)):
-        bits = (bits ^ (bits >> np.uint32(shift))) * np.uint32(factor)
-    return ((bits >> np.uint32(9)).astype(like.dtype) + 0.5) * 2.0**-22 - 1

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxobj._core.progress import Progress
 from jaxobj._solver.backend import ZERO, Array, first_that_holds, select, while_loop, xp
-from jaxobj._solver.forms import Effort, Form
+from jaxobj._solver.forms import Effort, Form, Products
 from jaxobj._solver.problem import Point, Problem
 from jaxobj._solver.quadratic import Quadratic
 from jaxobj._solver.stationarity import SIGNIFICANT, Assessment, assess, value_roundoff
@@ -140,7 +140,8 @@ def descend(
             last_steps=after.steps,
             idle_checks=record.idle_checks + (found.is_stationary & ~after.damping_is_falling),
         )
-        reuse = after.can_reuse_matrix & (loop.effort == Effort.FULL)  # It serves twice at most.
+        # A matrix serves twice at most. Products are always new, and only their scale is reused.
+        reuse = after.can_reuse_matrix & ((loop.effort == Effort.FULL) | isinstance(form, Products))
         effort = select(reuse | ~running, np.int32(Effort.NONE), np.int32(Effort.FULL))
         curvature = select(undo & running, loop.stop.curvature, curvature)
         stop = Stop(after.point, curvature, found, steps + after.steps, status)

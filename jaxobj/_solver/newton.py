@@ -44,6 +44,7 @@ class _Trials(NamedTuple):
     matrix: Dense | None  # with its BFGS updates, if it gets any
     amount: Array
     growth: Array
+    gain: Array  # the last step's change in value, over the predicted one
     accepted: Array = ZERO
     steps: Array = ZERO
     damping_is_falling: Array = np.False_
@@ -78,14 +79,14 @@ class Newton:
         last = while_loop(
             lambda trials: (trials.accepted < wanted) & (trials.steps < most),
             lambda trials: self._try_step(trials, quadratic, scale, residual),
-            _Trials(point, matrix, state.amount, state.growth),
+            _Trials(point, matrix, state.amount, state.growth, xp.zeros_like(state.amount)),
         )
         can_reuse = np.False_
         if wanted > 1:  # After a relative move of 1%, the last matrix is as good as a new one.
             is_near = abs(last.point.x - point.x) * diagonal <= 0.01 * quadratic.abs_matvec(point.x)
             can_reuse = last.step_is_small & is_near.all()
         if isinstance(quadratic, MatrixFree):  # Only the scale is reused, which need not be exact.
-            can_reuse = last.damping_is_falling
+            can_reuse = abs(last.gain - 1) < 0.2
         onward = (
             last.point,
             Damping(last.amount, last.growth, scale, point, own_scale, state.amount),
@@ -142,6 +143,7 @@ class Newton:
             matrix,
             xp.clip(old.amount * factor, least, problem.eps**-2),
             xp.where(is_good, 2, xp.minimum(2 * old.growth, 1024)),
+            gain,
             xp.where(is_last, _steps_per_matrix(measured), old.accepted + is_good),
             old.steps + 1,
             is_falling,

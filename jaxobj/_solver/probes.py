@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxobj._core.pseudo_random import pseudo_random
 from jaxobj._solver.backend import ZERO, Array, map_rows, repeat, select, when, while_loop, xp
-from jaxobj._solver.krylov import pseudo_random
 from jaxobj._solver.problem import Point, Problem
 from jaxobj._solver.quadratic import Quadratic
 from jaxobj._solver.stationarity import (

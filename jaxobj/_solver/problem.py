@@ -69,11 +69,11 @@ class Problem(Runner):
 
     def reads_padding(self, x: Array) -> Array:
         """Whether the objective at `x` reads entries that were replaced as padding."""
-        return self.call(_reads_padding, x) if self._may_have_padding else np.False_
+        return self.call_once(_reads_padding, x) if self._may_have_padding else np.False_
 
     def prepare(self) -> Self:
         """Does the work that needs the values, and not just the shapes, of the arguments."""
-        self.region = self.call(_region, self._bounds)
+        self.region = self.call_once(_region, self._bounds)
         self.start = self.inside(self.start)
         if not self.flat.is_log_joint:  # That is in nats. Other units show only at the start.
             size = abs(stop_gradient(self.point(self.start).value))
@@ -116,7 +116,7 @@ class Problem(Runner):
 
     def value(self, x: Array) -> Array:
         """The objective, as its user would compute it."""
-        return self.call(FlatObjective.value, x) if self.has_l1_terms else self.point(x).value
+        return self.call_once(FlatObjective.value, x) if self.has_l1_terms else self.point(x).value
 
     def total(self, point: Point) -> Array:
         """The objective with its L1 terms, up to a constant."""

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxobj._core.pseudo_random import pseudo_random
 from jaxobj._solver.backend import (
     Array,
     cho_solve,
@@ -23,7 +24,6 @@ from jaxobj._solver.krylov import (
     Solve,
     conjugate_gradients,
     positive,
-    pseudo_random,
 )
 
 

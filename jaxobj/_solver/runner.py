@@ -22,12 +22,12 @@ Answer = TypeVar("Answer")
 class Runner:
     """Each function of the `FlatObjective` is traced once, however often it runs.
 
-    In a plain call its arguments and results are NumPy arrays in float64, whatever its own dtype.
+    In a plain call its arguments and results are NumPy arrays of `host_dtype`, whatever its own.
     """
 
     def __init__(self, flat: FlatObjective) -> None:
         self.flat, self.size, self.dtype = flat, flat.layout.size, flat.layout.dtype
-        self.on_host, self.optimized = not under_jit(), True
+        self.on_host, self.host_dtype, self.optimized = not under_jit(), np.dtype(float), True
         self._inputs = inputs_of(flat)
         # A CPU's products are exact anyway, and asking for that makes some four times as slow.
         self._is_on_cpu = self.on_host and is_on_cpu(self._inputs)
@@ -51,7 +51,8 @@ class Runner:
 
     def program(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Program:
         """`function(flat, *arguments, **options)`, traced the first time that it is asked for."""
-        key = self._kind, function, jax.tree.structure(arguments), *options.items()
+        leaves, structure = jax.tree.flatten(arguments)
+        key = self._kind, function, structure, *options.items(), *map(np.shape, leaves)
         if key not in self._programs:
             with contextlib.nullcontext() if self._is_on_cpu else exact_products():
                 bound = functools.partial(function, **options)
@@ -67,6 +68,12 @@ class Runner:
     def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         """The results of that program, as the methods use them."""
         return self.receive(self.run(function, *arguments, **options))
+
+    def call_once(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """As `call`, for a program that runs too seldom to be worth optimising."""
+        other = copy.copy(self)
+        other.optimized = False
+        return other.call(function, *arguments)
 
     def ask(self, question: Callable[[FlatObjective, Array], Answer]) -> Answer:
         """The answer to a question about types and shapes. Nothing is computed."""
@@ -98,7 +105,7 @@ class Runner:
         """Results of a program, as the methods use them."""
         if not self.on_host:
             return tree
-        return _cast_floats(jax.tree.map(np.asarray, tree), np.float64)
+        return _cast_floats(jax.tree.map(np.asarray, tree), self.host_dtype)
 
 
 def exact_products() -> Any:

@@ -75,6 +75,7 @@ def assess(problem: Problem, point: Point, quadratic: Quadratic, tol: Array) -> 
     negligible = is_negligible(problem, step, point.x, quadratic, tol)
     if isinstance(quadratic, MatrixFree):  # Polishing by products is costly, and gains no more.
         negligible |= residual <= GRADIENT_ROUNDOFF * problem.eps
+        negligible |= (diagonal * abs(step) <= tol * scale).all()
     return Assessment(scale, residual, residual <= tol, step, decrement, negligible, is_located)
 
 

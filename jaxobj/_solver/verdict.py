@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxobj._solver.backend import Array, norm, repeat, select, set_at, when, xp
+from jaxobj._solver.backend import Array, norm, select, set_at, xp
 from jaxobj._solver.inspection import UNSEEN, Inspection
-from jaxobj._solver.quadratic import MatrixFree, ScaledHessian
+from jaxobj._solver.quadratic import MatrixFree
 from jaxobj._solver.stationarity import ACCURACY, GRADIENT_ROUNDOFF, relative_accuracy
 from jaxobj._solver.status import Status
+
+_SMALL_PART = 100  # A random vector's part along one direction may be this much below its usual.
 
 
 class Finding(NamedTuple):
@@ -26,15 +28,21 @@ class Finding(NamedTuple):
 def is_certain(at: Inspection) -> Array:
     """Whether the Hessian is so far from singular that the last point must be the minimiser.
 
-    Without a matrix `examine` is costly, so one flat direction of few coordinates is allowed for,
-    such as the shift of all of a classifier's intercepts.
+    Solving H·z = v for a random v gives ‖z‖ ≥ |v's part along the weakest direction| / λ, which
+    bounds the least eigenvalue λ. The gradient and its roundoff, over λ, then bound the error.
     """
     if not at.is_float64:  # The bound is too coarse ever to pass.
         return np.False_
-    wanted = at.stop.status == Status.CONVERGED
-    is_bounded, solution = _error_is_bounded(at, at.system, wanted)
-    if isinstance(at.quadratic, MatrixFree) and at.problem.region is None:
-        is_bounded |= when(wanted & ~is_bounded, lambda: _is_redundant(at, solution), np.False_)
+    problem, system, wanted = at.problem, at.system, at.stop.status == Status.CONVERGED
+    roundoff = _SMALL_PART * problem.eps * at.stop.assessment.gradient_scale
+    gradient = system.scale * (abs(problem.subgradient(at.point)) + roundoff)
+    terms = xp.where(system.free, abs(at.point.x) * xp.sqrt(at.quadratic.diagonal), np.inf)
+    max_norm = relative_accuracy(at.tol) * terms.min() / norm(gradient)
+    v = xp.where(wanted, system.random(0), 0)
+    if isinstance(at.quadratic, MatrixFree) and problem.region is None:  # `examine` is costly then.
+        v = _without_flat_shift(at, v)
+    found = system.solver(problem.least_damping, UNSEEN / problem.size**0.5, max_norm)(v)
+    is_bounded = wanted & found.solved & (norm(found.solution) < max_norm)
     return is_bounded & ~at.probes.falls_beyond(at.stop.assessment, is_bounded)
 
 
@@ -125,34 +133,18 @@ CHECKS: dict[Status, Callable[[Inspection], Finding]] = {
 }
 
 
-def _error_is_bounded(at: Inspection, system: ScaledHessian, wanted: Array) -> tuple[Array, Array]:
-    """Whether the gradient and its roundoff allow only a small error; and z.
+def _without_flat_shift(at: Inspection, v: Array) -> Array:
+    """Removes from `v` a common shift of the smallest vector among the parameters, if that is flat.
 
-    Solving H·z = v for a random v gives ‖z‖ ≥ |v's part along the weakest direction| / λ, which
-    bounds the least eigenvalue λ. The factor of 100 allows for that part being small.
+    This is the one redundant direction of a classifier's intercepts.
     """
-    problem = at.problem
-    roundoff = 100 * problem.eps * at.stop.assessment.gradient_scale
-    gradient = system.scale * (abs(problem.subgradient(at.point)) + roundoff)
-    terms = xp.where(system.free, abs(at.point.x) * xp.sqrt(at.quadratic.diagonal), np.inf)
-    max_norm = relative_accuracy(at.tol) * terms.min() / norm(gradient)
-    solve = system.solver(problem.least_damping, UNSEEN / problem.size**0.5, max_norm)
-    found = solve(xp.where(wanted, system.random(0), 0))
-    return wanted & found.solved & (norm(found.solution) < max_norm), found.solution
-
-
-def _is_redundant(at: Inspection, weak: Array) -> Array:
-    """Whether a vector's largest entries hold a flat direction, without which all is certain."""
-    system, size = at.system, abs(weak)
-    support = size > 0.1 * size.max()
-    part = ScaledHessian(system.hessian, at.quadratic, support & (support.sum() <= 100))
-    solve = part.solver(at.shift, UNSEEN**2)
-    null = repeat(2, lambda _, v: v - solve(part.product(v)).solution, xp.where(part.free, weak, 0))
-    null = null / norm(null)
-    is_null = norm(system.product(null)) <= GRADIENT_ROUNDOFF * at.problem.eps
-    is_flat = is_null & at.probes.profile(system.scale * null, is_null).is_flat
-    rest = ScaledHessian(system.hessian, at.quadratic, set_at(system.free, size.argmax(), False))
-    return _error_is_bounded(at, rest, is_flat)[0]
+    sizes, scale = np.diff([0, *at.problem.flat.layout.ends]), at.system.scale
+    leaf = np.where(sizes > 1, sizes, np.inf).argmin()
+    shift = set_at(xp.zeros_like(v), slice(sizes[:leaf].sum(), sizes[: leaf + 1].sum()), 1) / scale
+    shift = shift / norm(shift)
+    is_null = norm(at.system.product(shift)) <= GRADIENT_ROUNDOFF * at.problem.eps
+    is_flat = is_null & at.probes.profile(scale * shift, is_null).is_flat
+    return xp.where(is_flat, v - (v * shift).sum() * shift, v)
 
 
 def _is_accurate(at: Inspection) -> Array:

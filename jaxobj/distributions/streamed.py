@@ -14,8 +14,8 @@ from jaxobj._core.arrays import as_exact, as_float, working_dtype
 from jaxobj._core.checks import fits, is_concrete
 from jaxobj._core.compilation import compiled
 from jaxobj._core.data import as_data
+from jaxobj._core.pseudo_random import irregular
 from jaxobj._core.reduction import as_count, as_weights, per_count, total_weight, weighted_mean
-from jaxobj._core.rows import irregular
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._kernels.streaming import as_aux, couples_tokens, sum_tokens
 from jaxobj.distributions.categorical import Categorical

@@ -92,8 +92,7 @@ def test_old_programs_are_released(monkeypatch):
         gc.collect()
         return len(Path("/proc/self/maps").read_text().splitlines())
 
-    monkeypatch.setattr(compilation, "CAPACITY", 4)
-    monkeypatch.setattr(compilation, "_CACHE", type(compilation._CACHE)())
+    monkeypatch.setattr(compilation, "_slot", functools.lru_cache(4)(compilation._slot.__wrapped__))
     before = maps_after(range(2, 8))
     assert maps_after(range(8, 38)) < before + 30
 

@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import jaxobj
+from jaxobj._core.pseudo_random import pseudo_random
 from jaxobj._solver.curvature import Curvature
 from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.forms import Matrix
 from jaxobj._solver.inspection import Inspection
-from jaxobj._solver.krylov import conjugate_gradients, equilibrate, pseudo_random
+from jaxobj._solver.krylov import conjugate_gradients, equilibrate
 from jaxobj._solver.loop import Stop
 from jaxobj._solver.problem import Problem
 from jaxobj._solver.quadratic import Dense

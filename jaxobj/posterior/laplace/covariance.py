@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxobj._core.pseudo_random import pseudo_random
 from jaxobj._solver.backend import (
     Array,
     cholesky,
@@ -17,7 +18,6 @@ from jaxobj._solver.backend import (
 )
 from jaxobj._solver.curvature import Curvature
 from jaxobj._solver.kinked.model import count_kinks
-from jaxobj._solver.krylov import pseudo_random
 from jaxobj._solver.problem import Point, Problem
 from jaxobj._solver.quadratic import Dense, ScaledHessian
 from jaxobj._solver.stationarity import value_roundoff

@@ -11,13 +11,14 @@ from jax import lax
 from jaxobj._core.arrays import as_float
 from jaxobj._core.checks import is_concrete
 from jaxobj._core.compilation import compiled
+from jaxobj._core.derivatives import jacobian
+from jaxobj._core.pseudo_random import pseudo_random
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import PyTree
 from jaxobj._core.value import as_pytree
 from jaxobj._kernels.platform import has_float64
 from jaxobj._solver.entry import if_it_traces, widened
-from jaxobj._solver.flat import Layout, jacobian
-from jaxobj._solver.krylov import pseudo_random
+from jaxobj._solver.flat import Layout
 from jaxobj._solver.runner import exact_products
 
 _MOST_NOISE = 0.01  # of a standard deviation, beyond which it is NaN
@@ -58,12 +59,12 @@ def _propagate(mean: PyTree, root: jax.Array, function: Callable[[PyTree], Any])
     layout = Layout(mean)
     x, root = layout.ravel(trainable(mean)), root.astype(layout.dtype)
 
-    def outputs(x: jax.Array) -> tuple[PyTree, None]:
+    def outputs(x: jax.Array) -> PyTree:
         found = function(merged(layout.unravel(x), mean))
-        return jax.tree.map(lambda leaf: as_float(leaf, "function's result"), found), None
+        return jax.tree.map(lambda leaf: as_float(leaf, "function's result"), found)
 
     with exact_products():
-        value, push, _ = jacobian(outputs, x)
+        value, push, *_ = jacobian(outputs, x)
 
         def spread(rows: jax.Array) -> PyTree:
             zeros = jax.tree.map(jnp.zeros_like, value)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxobj._core.checks import is_concrete
+from jaxobj._core.derivatives import jacobian
 from jaxobj._core.reduction import as_weights
 from jaxobj._core.rows import model_couples_rows
 from jaxobj._core.trees import trainable
@@ -61,8 +62,8 @@ def _score_covariance(
     flat: FlatObjective, x: Array, root: Array, groups: Array
 ) -> tuple[Array, Array]:
     """root·(Σ s·sᵀ)·rootᵀ, and the number of clusters that have weight."""
-    log_probs, pull = jax.vjp(flat.log_probs, x)
-    push, shape = jax.linear_transpose(pull, log_probs), log_probs.shape
+    log_probs, push, pull, _ = jacobian(flat.log_probs, x)
+    shape = log_probs.shape
     groups = jnp.arange(shape[0]) if groups is None else groups
     if groups.shape != shape[: groups.ndim] or not groups.ndim:
         raise ValueError(
@@ -81,7 +82,7 @@ def _score_covariance(
         return jnp.zeros(groups.size, each.dtype).at[cluster].add(weighted(each))
 
     def product(v: Array) -> Array:
-        return pull(weighted(cluster_totals(push((v,))[0])[cluster]))[0]
+        return pull(weighted(cluster_totals(push(v))[cluster]))
 
     count = (cluster_totals(jnp.ones_like(log_probs)) != 0).sum()
     return as_matrix(product, x, log_probs.size, root), count

@@ -6,15 +6,15 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxobj._core.checks import as_key, whole_number
-from jaxobj._core.compilation import compiled
-from jaxobj._core.data import as_data, explaining_frames
 from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj._solver.entry import Task, run_as_given
 from jaxobj._solver.flat import Layout
-from jaxobj._solver.runner import exact_products
+from jaxobj._solver.problem import Problem
 from jaxobj.fit.solution import params_of
+from jaxobj.objectives.functions import as_objective
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.networks.batches import BATCH, Batches
 from jaxobj.posterior.networks.faults import Fault, checked
+from jaxobj.posterior.networks.likelihood import BATCH, LinearLikelihood, Shapes
 
 _ROW_ENTRIES = 2**22  # `fisher_diagonal` holds a gradient for each row of a batch.
 
@@ -55,13 +55,14 @@ def fisher_diagonal(
     params = params_of(params)
     most = min(max(_ROW_ENTRIES // Layout(params).size, 1), BATCH)
     size = most if batch_size is None else whole_number(batch_size, "batch_size", 1)
-    with explaining_frames(data), exact_products():
-        batches = Batches.of(objective, params, *as_data(data, sample_weight), size)
-        return checked(*_diagonal(batches, as_key(key, "key")))
+    key = as_key(key, "key")
 
+    def compute(problem: Problem) -> tuple[PyTree, dict[Fault, Array]]:
+        flat = problem.flat
+        likelihood = LinearLikelihood(flat, Shapes.of(flat, problem.start, size))
+        coupled, diagonal = likelihood.couples_rows(), likelihood.diagonal(key)
+        faults = {Fault.COUPLED: coupled, Fault.NOT_FINITE: ~jnp.isfinite(diagonal).all()}
+        return flat.layout.unravel(diagonal), faults
 
-@compiled
-def _diagonal(batches: Batches, key: Array) -> tuple[PyTree, dict[Fault, Array]]:
-    coupled, diagonal = batches.couples_rows(), batches.diagonal(key)
-    faults = {Fault.COUPLED: coupled, Fault.NOT_FINITE: ~jnp.isfinite(diagonal).all()}
-    return batches.layout.unravel(diagonal), faults
+    task = Task(as_objective(objective, "objective"), params, data, sample_weight)
+    return checked(*run_as_given(compute, task, key, on_host=False))

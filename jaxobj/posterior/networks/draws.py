@@ -9,16 +9,16 @@ from jax import Array
 
 from jaxobj._core.arrays import as_float, promote
 from jaxobj._core.compilation import compiled
+from jaxobj._core.derivatives import jacobian
 from jaxobj._core.display import brief
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import Value, as_pytree
 from jaxobj._solver.backend import xp
-from jaxobj._solver.flat import jacobian
+from jaxobj._solver.entry import Task
 from jaxobj._solver.runner import exact_products
 from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.networks.batches import Batches
 from jaxobj.posterior.networks.faults import Fault
 from jaxobj.posterior.networks.linear_model import LinearModel, Settings, on_linear_model
 from jaxobj.posterior.networks.minimizers import Perturbed
@@ -68,9 +68,9 @@ def linearized(
         1.50 ± 0.7
     """
     params = params_of(params)
-    settings = Settings(num_samples, batch_size, max_iterations, progress)
-    found = on_linear_model(_draw, objective, params, data, sample_weight, key, settings)
-    mean, samples, effective = found
+    task = Task(objective, params, data, sample_weight)
+    settings = Settings(key, num_samples, batch_size, max_iterations, progress)
+    mean, samples, effective = on_linear_model(_draw, task, settings)
     return LinearizedPosterior(params, merged(mean, params), merged(samples, params), effective)
 
 
@@ -131,26 +131,23 @@ def _draw(model: LinearModel) -> tuple[Any, dict[Fault, Array]]:
     draws, found = perturbed.newton(perturbed.lbfgs(xp.broadcast_to(mode.steps, noise.shape)))
     model.bar.close(xp.zeros_like(found, int), shares.sum())
     mean, samples = model.anchor + mode.steps[0], model.anchor[None] + draws.steps
-    result = model.batches.layout.unravel(mean), model.call(_unravel_each, samples), shares.sum()
+    unravel = model.problem.flat.layout.unravel
+    result = unravel(mean), unravel(samples), shares.sum()
     return result, {Fault.UNSOLVED: ~(found_mode & counted & found)}
-
-
-def _unravel_each(batches: Batches, samples: Array) -> PyTree:
-    return jax.vmap(batches.layout.unravel)(samples)
 
 
 @compiled
 def _push(
     function: Callable[[PyTree], Any], posterior: LinearizedPosterior
 ) -> tuple[PyTree, PyTree]:
-    def floats(leaves: PyTree) -> tuple[PyTree, None]:
+    def floats(leaves: PyTree) -> PyTree:
         found = function(merged(leaves, posterior._anchor))
-        return jax.tree.map(lambda x: promote(as_float(x, "function's result")), found), None
+        return jax.tree.map(lambda x: promote(as_float(x, "function's result")), found)
 
     def linear(params: PyTree) -> PyTree:
         return jax.tree.map(jnp.add, value, push(jax.tree.map(jnp.subtract, params, start)))
 
     with exact_products():
         start = jax.tree.map(promote, trainable(posterior._anchor))
-        value, push, _ = jacobian(floats, start)
+        value, push, *_ = jacobian(floats, start)
         return linear(trainable(posterior.mean)), jax.vmap(linear)(trainable(posterior.samples))

@@ -7,6 +7,7 @@ and is traced otherwise.
 """
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,20 +15,18 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxobj._core.checks import as_key, is_concrete, whole_number
-from jaxobj._core.compilation import Program, compiled, inputs_of, under_jit
-from jaxobj._core.data import as_data, explaining_frames
+from jaxobj._core.checks import as_key, whole_number
 from jaxobj._core.progress import Progress
 from jaxobj._core.trees import floating
-from jaxobj._core.types import ArrayLike, PyTree
+from jaxobj._core.types import PyTree
 from jaxobj._solver.backend import Array, namespace, norm, stop_gradient, xp
+from jaxobj._solver.entry import Task, run_as_given
+from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.krylov import Product, conjugate_gradients, positive
-from jaxobj._solver.runner import exact_products
-from jaxobj.objectives.objective import Objective
+from jaxobj._solver.problem import Problem
 from jaxobj.posterior.laplace.refusals import require_log_joint
-from jaxobj.posterior.networks.batches import BATCH, Batches
 from jaxobj.posterior.networks.faults import Fault, checked
-from jaxobj.priors.prior import Prior
+from jaxobj.posterior.networks.likelihood import BATCH, LinearLikelihood, Shapes
 
 MOST_ERROR = 0.1  # standard deviations, in the worst of all directions
 RELATIVE_ERROR = 1e-3  # A short vector needs more than that, as its length sets the prior's scale.
@@ -40,8 +39,9 @@ _SMALL_ARRAY = 2**16
 class Settings(NamedTuple):
     """The options of a call."""
 
+    key: Array
     num_samples: int
-    batch_size: int | None
+    batch_size: Any
     max_iterations: int
     progress: bool
 
@@ -69,43 +69,32 @@ class System(NamedTuple):
 
 def on_linear_model(
     function: Callable[["LinearModel"], tuple[PyTree, dict[Fault, Any]]],
-    objective: Objective,
-    params: PyTree,
-    data: tuple[Any, ...],
-    sample_weight: ArrayLike | None,
-    key: Array,
+    task: Task,
     settings: Settings,
 ) -> PyTree:
     """Checks a call, and returns the result of `function(model)` unless it reports a fault."""
-    require_log_joint(objective)
-    prior, key = objective.prior, as_key(key, "key")
-    if prior is None or prior.moments(params) is None:
+    require_log_joint(task.objective)
+    if (prior := task.objective.prior) is None or prior.moments(task.params) is None:
         raise TypeError(
             f"The linearised posterior needs a Gaussian prior, but the objective's is "
             f"{prior!r}. Use map_objective(loglik, gaussian_prior(...))."
         )
     size = settings.batch_size
-    size = BATCH if size is None else whole_number(size, "batch_size", 1)
-    whole_number(settings.num_samples, "num_samples", 1)
-    whole_number(settings.max_iterations, "max_iterations", 1)
+    settings = Settings(
+        as_key(settings.key, "key"),
+        whole_number(settings.num_samples, "num_samples", 1),
+        whole_number(BATCH if size is None else size, "batch_size", 1),
+        whole_number(settings.max_iterations, "max_iterations", 1),
+        settings.progress,
+    )
 
-    def run(
-        batches: Batches, prior: Prior, key: Array, setup: Program
-    ) -> tuple[PyTree, dict[Fault, Any]]:
-        model = LinearModel(batches, prior, key, setup, settings)
+    def compute(problem: Problem) -> tuple[PyTree, dict[Fault, Any]]:
+        model = LinearModel(problem, settings)
         checked(None, model.faults)  # On the host these are known before the work starts.
         result, faults = function(model)
-        return result, model.faults | faults
+        return jax.tree.map(jnp.asarray, result), model.faults | faults
 
-    with explaining_frames(data), exact_products(), np.errstate(all="ignore"):
-        batches = Batches.of(objective, params, *as_data(data, sample_weight), size)
-        arguments = batches, prior, key
-        setup = Program(_setup, batches, prior)
-        if setup.is_plain and is_concrete(key) and jax.default_backend() == "cpu":
-            with jax.debug_nans(False):  # A trial step may well overflow.
-                result = checked(*run(*arguments, setup))
-            return jax.tree.map(jnp.asarray, result)
-        result = checked(*compiled(lambda b, p, k: run(b, p, k, Program(_setup, b, p)))(*arguments))
+    result = checked(*run_as_given(compute, task, settings.key, jax.default_backend() == "cpu"))
     if settings.progress:
         jax.effects_barrier()
     return result
@@ -114,40 +103,31 @@ def on_linear_model(
 class LinearModel:
     """The linearised MAP objective."""
 
-    def __init__(
-        self, batches: Batches, prior: Prior, key: Array, setup: Program, settings: Settings
-    ) -> None:
-        self.batches, self.num_samples = batches, int(settings.num_samples)
+    def __init__(self, problem: Problem, settings: Settings) -> None:
+        self.problem, self.num_samples, self._settings = problem, settings.num_samples, settings
         self.bar = Progress(settings.progress, "effective", None)
-        self._key, self._most = key, settings.max_iterations
-        self._on_host, self._programs, self._inputs = not under_jit(), {}, inputs_of(batches)
-        work = self.num_samples * batches.layout.size * batches.shape[0]
-        self._is_small = self._on_host and work <= _SMALL_WORK
-
-        found = self._receive(setup(inputs_of((batches, prior)), optimized=False))
-        self.anchor, self.center, self.precision, self.num_data, coupled = found
-        self.flat = self.precision == 0
+        self._shapes = problem.ask(functools.partial(Shapes.of, batch_size=settings.batch_size))
+        work = self.num_samples * problem.size * self._shapes.observations[0]
+        is_small = problem.on_host and work <= _SMALL_WORK
+        problem.host_dtype, problem.optimized = problem.dtype, False
+        self.anchor, self.center, self.precision, self.num_data, coupled = self.call(_setup)
+        problem.optimized, self.flat = not is_small, self.precision == 0
         # Copies of the mode are cheaper than a second program, in a small model.
-        copies = self.num_samples if self._is_small else 1
-        self.start = self.point(xp.zeros_like(self.anchor, shape=(copies, len(self.anchor))))
+        copies = self.num_samples if is_small else 1
+        self.start = self.point(xp.zeros_like(self.anchor, shape=(copies, problem.size)))
         self.faults = {Fault.COUPLED: coupled, Fault.NOT_FINITE: ~self.start.finite.all()}
 
     def call(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """`function(batches, *arguments, **options)`, compiled once for each shape."""
-        leaves = jax.tree.leaves(arguments)
-        key = function, *options.items(), *map(np.shape, leaves)
-        if key not in self._programs:
-            bound = functools.partial(function, **options)
-            self._programs[key] = Program(bound, self.batches, *arguments)
-        return self._receive(self._programs[key]([*self._inputs, *leaves], not self._is_small))
+        """The compiled `function(likelihood, *arguments, **options)`."""
+        return self.problem.call(_apply, *arguments, to=function, shapes=self._shapes, **options)
 
     def point(self, steps: Array) -> Point:
-        return Point(steps, *self.call(Batches.evaluate, steps))
+        return Point(steps, *self.call(LinearLikelihood.evaluate, steps))
 
     def noise(self, at: Point, stream: int) -> tuple[Array, Array]:
         """Standard normal vectors, and vectors whose covariance is the Fisher matrix."""
-        arguments = at.steps[0], self._key, np.int32(stream)
-        return self.call(Batches.noise, *arguments, count=self.num_samples)
+        arguments = at.steps[0], self._settings.key, np.int32(stream)
+        return self.call(LinearLikelihood.noise, *arguments, count=self.num_samples)
 
     def system(self, at: Point, factor: Array, weight: Array) -> System:
         """The system with the prior's precision times `factor`, preconditioned near a point."""
@@ -182,7 +162,7 @@ class LinearModel:
         def product(v: Array) -> Array:
             self.bar.tick()
             scale = system.scale[None]
-            return system.weight * scale * self.call(Batches.fisher, at.steps, scale * v)
+            return system.weight * scale * self.call(LinearLikelihood.fisher, at.steps, scale * v)
 
         return product
 
@@ -197,41 +177,39 @@ class LinearModel:
             return fisher(u) + xp.where(self.flat[None], 0, u)
 
         accuracy = xp.sqrt((goal > 0).sum().astype(v.dtype)) / positive(norm(v / unit))
-        found = conjugate_gradients(product, v / unit, accuracy, self._most, system.precondition)
+        most = self._settings.max_iterations
+        found = conjugate_gradients(product, v / unit, accuracy, most, system.precondition)
         return found.solution * unit, norm(found.residual * unit, -1), found.solved
 
     def _algebra(self, function: Callable[..., Any], *arguments: Array) -> Any:
         """Large matrix products are compiled, since BLAS's idle threads would take XLA's cores."""
-        if self._is_small and arguments[-1].size <= _SMALL_ARRAY:
-            return function(self.batches, *arguments)
+        if not self.problem.optimized and arguments[-1].size <= _SMALL_ARRAY:
+            return function(None, *arguments)
         return self.call(function, *arguments)
 
-    def _receive(self, tree: Any) -> Any:
-        return jax.tree.map(np.asarray, tree) if self._on_host else tree
+
+def _apply(flat: FlatObjective, *arguments: Any, to: Any, shapes: Shapes, **options: Any) -> Any:
+    return to(LinearLikelihood(flat, shapes), *arguments, **options)
 
 
-def _setup(batches: Batches, prior: Prior) -> tuple[Array, ...]:
+def _setup(likelihood: LinearLikelihood) -> tuple[Array, ...]:
     """The anchor, the prior's mean as a step from it, its precision, N, and whether rows couple."""
-    every = zip(prior.moments(batches.params) or (), floating(batches.params), strict=True)
-    moments = [found or (None, None) for found, fitted in every if fitted]
-    mean, precision = (batches.layout.spread([*x], 0) for x in zip(*moments, strict=True))
-    return (
-        batches.anchor,
-        mean - batches.anchor,
-        precision,
-        batches.num_data(),
-        batches.couples_rows(),
-    )
+    flat, anchor = likelihood.flat, likelihood.anchor
+    prior: Any = flat.objective.prior
+    fitted = itertools.compress(prior.moments(flat.initial_params), floating(flat.initial_params))
+    moments = zip(*(found or (None, None) for found in fitted), strict=True)
+    mean, precision = (flat.layout.spread([*x], 0) for x in moments)
+    return anchor, mean - anchor, precision, likelihood.num_data(), likelihood.couples_rows()
 
 
-def _orthonormal(_: Batches, sketch: Array) -> Array:
+def _orthonormal(_: Any, sketch: Array) -> Array:
     """An orthonormal basis of the first rows, and then rows of zeros."""
     rank = min(*sketch.shape, _MOST_RANK)
     basis = namespace(sketch).linalg.qr(_constant(sketch[:rank]).T)[0].T
     return xp.concatenate([basis, xp.zeros_like(sketch[rank:])])
 
 
-def _nystrom(_: Batches, basis: Array, images: Array) -> tuple[Array, Array]:
+def _nystrom(_: Any, basis: Array, images: Array) -> tuple[Array, Array]:
     """Nyström's estimate of F's leading eigenvectors, and the share to take off along each."""
     linalg, eps = namespace(images).linalg, np.finfo(basis.dtype).eps
     rank = min(*basis.shape, _MOST_RANK)
@@ -243,7 +221,7 @@ def _nystrom(_: Batches, basis: Array, images: Array) -> tuple[Array, Array]:
     return vectors.T, 1 - xp.maximum((1 + roots[-1] ** 2) / (1 + roots**2), 100 * eps)
 
 
-def _flattened(_: Batches, vectors: Array, shares: Array, v: Array) -> Array:
+def _flattened(_: Any, vectors: Array, shares: Array, v: Array) -> Array:
     return v - (v @ vectors.T * shares[None]) @ vectors
 
 

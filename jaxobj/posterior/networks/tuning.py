@@ -11,13 +11,14 @@ from jax.tree_util import keystr
 
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._solver.backend import ZERO, Array, while_loop, xp
+from jaxobj._solver.entry import Task
 from jaxobj._solver.krylov import positive
 from jaxobj.distributions.independent import Independent
 from jaxobj.distributions.normal import Normal
 from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.networks.batches import Batches
 from jaxobj.posterior.networks.faults import Fault
+from jaxobj.posterior.networks.likelihood import LinearLikelihood
 from jaxobj.posterior.networks.linear_model import LinearModel, Point, Settings, on_linear_model
 from jaxobj.posterior.networks.minimizers import Perturbed
 from jaxobj.priors.prior import Prior
@@ -59,8 +60,8 @@ def tune_prior(
         >>> print(f"{tune_prior(objective, 0.0, [1.0], [5.0], key=jax.random.key(0)).scale:.1f}")
         4.0
     """
-    settings = Settings(num_samples, batch_size, max_iterations, progress)
-    return _tuned(objective, params, data, sample_weight, key, settings, noisy=False)[0]
+    settings = Settings(key, num_samples, batch_size, max_iterations, progress)
+    return _tuned(Task(objective, params_of(params), data, sample_weight), settings, noisy=False)[0]
 
 
 def tune_prior_and_noise(
@@ -91,15 +92,13 @@ def tune_prior_and_noise(
         >>> print(f"{prior.scale:.1f} {noise:.1f}")
         4.0 3.0
     """
-    settings = Settings(num_samples, batch_size, max_iterations, progress)
-    return _tuned(objective, params, data, sample_weight, key, settings, noisy=True)
+    settings = Settings(key, num_samples, batch_size, max_iterations, progress)
+    return _tuned(Task(objective, params_of(params), data, sample_weight), settings, noisy=True)
 
 
-def _tuned(objective: Objective, params: PyTree, *rest: Any, noisy: bool) -> tuple[Prior, Array]:
-    search = functools.partial(_search, noisy=noisy)
-    factor, noise = on_linear_model(search, objective, params_of(params), *rest)
-    assert objective.prior is not None
-    return objective.prior.sharpened(factor), noise
+def _tuned(task: Task, settings: Settings, noisy: bool) -> tuple[Prior, Array]:
+    factor, noise = on_linear_model(functools.partial(_search, noisy=noisy), task, settings)
+    return task.objective.prior.sharpened(factor), noise
 
 
 class _Round(NamedTuple):
@@ -165,7 +164,7 @@ def _search(model: LinearModel, noisy: bool) -> tuple[tuple[Array, Array], dict[
     return (last.weight * xp.exp(last.log_ratio + last.step), last.weight**-0.5), faults
 
 
-def _squared_residuals(batches: Batches, step: Array) -> tuple[Array, Array]:
+def _squared_residuals(likelihood: LinearLikelihood, step: Array) -> tuple[Array, Array]:
     """Their weighted sum, in units of the model's scale, and the weighted number of its terms."""
     entries = []
 
@@ -173,7 +172,7 @@ def _squared_residuals(batches: Batches, step: Array) -> tuple[Array, Array]:
         event = q.event_shape
         while isinstance(q, Independent):
             q = q.q
-        pairs = zip(jax.tree.leaves_with_path(q), batches.moving, strict=True)
+        pairs = zip(jax.tree.leaves_with_path(q), likelihood.shapes.moving, strict=True)
         moving = [keystr(path) for (path, _), moves in pairs if moves]
         if type(q) is not Normal or moving != [".loc"]:
             raise TypeError(
@@ -185,4 +184,4 @@ def _squared_residuals(batches: Batches, step: Array) -> tuple[Array, Array]:
         y, loc, scale = jnp.broadcast_arrays(y.astype(step.dtype), q.loc, q.scale)
         return jnp.square((y - loc) / scale).sum(tuple(range(-len(event), 0)))
 
-    return batches.sum(squares, step).astype(step.dtype), entries[0] * batches.num_data()
+    return likelihood.sum(squares, step).astype(step.dtype), entries[0] * likelihood.num_data()

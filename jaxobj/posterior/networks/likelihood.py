@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxobj._core.arrays import is_float, promote
 from jaxobj._core.checks import NON_NEGATIVE
+from jaxobj._core.derivatives import jacobian
 from jaxobj._core.programs import flow
 from jaxobj._core.reduction import as_weights, total_weight, weighted_sum
 from jaxobj._core.rows import model_couples_rows, rows_of
-from jaxobj._core.trees import merged, trainable
-from jaxobj._core.types import PyTree, Shape
+from jaxobj._core.trees import trainable
+from jaxobj._core.types import Shape
 from jaxobj._kernels.tiles import even_part
+from jaxobj._solver.batches import sum_over_batches
 from jaxobj._solver.fisher import has_fisher, local_divergence
-from jaxobj._solver.flat import Layout
+from jaxobj._solver.flat import FlatObjective
 from jaxobj.distributions.linear_categorical import densely, heads
-from jaxobj.objectives.objective import Objective
-from jaxobj.objectives.observations import LogLikelihood, log_likelihood
 from jaxobj.posterior.networks.fisher_noise import Noise, fisher_noise
 from jaxobj.posterior.networks.links import moved
 
@@ -33,76 +33,53 @@ BATCH = 512  # rows: enough for matrix products to run at full speed
 _CHECKED_ROWS = 64
 
 
-class Batches(NamedTuple):
-    """A model and its data, of which `size` rows are in memory at a time."""
+class Shapes(NamedTuple):
+    """What is known of a model before it runs."""
 
-    loglik: LogLikelihood
-    params: PyTree
-    data: tuple[Any, ...]
-    weights: Array | None
-    layout: Layout
-    shape: Shape  # of the observations
-    size: int
+    observations: Shape
+    batch_size: int
     moving: tuple[bool, ...]  # for each leaf of the distribution, whether the parameters reach it
 
     @classmethod
-    def of(
-        cls,
-        objective: Objective,
-        params: PyTree,
-        data: tuple[Any, ...],
-        weights: Array | None,
-        size: int,
-    ) -> "Batches":
-        """Checks the model, and finds its shapes."""
-        likelihood = getattr(objective, "likelihood", None)
-        if likelihood is None or likelihood.model is None:
-            raise TypeError(
-                "The Fisher matrix needs the model's distribution. Build the objective with "
-                "map_objective or mle_objective, from log_likelihood(model)."
-            )
-        loglik, layout = log_likelihood(likelihood.model), Layout(params)
+    def of(cls, flat: FlatObjective, x: Array, batch_size: int) -> "Shapes":
+        """It also refuses a model that has no Fisher matrix."""
 
         def outputs(x: Array) -> tuple[list[Array], Array]:
-            q = _distribution(loglik, merged(layout.unravel(x), params), data)
-            if not has_fisher(q):
-                raise TypeError(
-                    "The Fisher matrix needs a family with a closed-form KL. Register one with "
-                    "jaxobj.extend.register_kl, or use laplace_approximation, which takes the "
-                    "Hessian."
-                )
-            return jax.tree.leaves(q), q.log_prob(data[-1])
+            q = _distribution(flat, x)
+            return jax.tree.leaves(q), q.log_prob(flat.data[-1])
 
-        flat = jax.ShapeDtypeStruct((layout.size,), layout.dtype)
-        program, (leaves, log_probs) = jax.make_jaxpr(outputs, return_shape=True)(flat)
+        program, (leaves, log_probs) = jax.make_jaxpr(outputs, return_shape=True)(x)
         shape, reached = log_probs.shape, flow(program.jaxpr, [True])[0]
         if not shape or not shape[0]:
             raise ValueError(f"The observations have shape {shape}. Put rows on a first axis.")
         moving = tuple(is_float(x) and flag for x, flag in zip(leaves, reached, strict=False))
-        weights, size = as_weights(weights, shape), even_part(shape[0], size)
-        return cls(loglik, params, data, weights, layout, shape, size, moving)
+        return cls(shape, even_part(shape[0], batch_size), moving)
 
-    @property
-    def anchor(self) -> Array:
-        """The flat parameters at which the model is linearised."""
-        return self.layout.ravel(trainable(self.params))
+
+class LinearLikelihood:
+    """The likelihood of the model made linear about the initial parameters."""
+
+    def __init__(self, flat: FlatObjective, shapes: Shapes) -> None:
+        self.flat, self.shapes = flat, shapes
+        self.anchor = flat.layout.ravel(trainable(flat.initial_params))
+        self.weights = as_weights(flat.weights, shapes.observations)
 
     def num_data(self) -> Array:
         """The total weight of the observations."""
-        return total_weight(jnp.zeros(self.shape, self.layout.dtype), self.weights)
+        return total_weight(jnp.zeros(self.shapes.observations, self.anchor.dtype), self.weights)
 
     def couples_rows(self) -> Array:
         """Whether a row's distribution depends on the other rows of its batch."""
 
-        def outputs(params: PyTree, *data: Any) -> list[Array]:
-            q = _distribution(self.loglik, params, data)
+        def outputs(x: Array, *data: Any) -> list[Array]:
+            q = _distribution(self.flat._replace(data=data), x)
             log_probs = q.log_prob(data[-1])
             leaves = filter(is_float, jax.tree.leaves(q.aligned(rank=log_probs.ndim)))
             # A parameter that all rows share is compared too, since it may be their mean.
             rows = (jnp.broadcast_to(x, (len(log_probs), *x.shape[1:])) for x in leaves)
             return [log_probs, *rows]
 
-        return model_couples_rows(outputs, self.params, self.data, self.weights, _CHECKED_ROWS)
+        return model_couples_rows(outputs, self.anchor, self.flat.data, self.weights, _CHECKED_ROWS)
 
     def evaluate(self, steps: Array) -> tuple[Array, Array]:
         """The negative log-likelihood at each step, and its gradient."""
@@ -145,64 +122,39 @@ class Batches(NamedTuple):
 
         Random signs make it exact where a row has one observation, with one parameter that moves.
         """
+        size = self.shapes.batch_size
 
         def of_batch(batch: _Batch, index: Array) -> Array:
             def of_row(row: Array, key: Array) -> Array:
-                one = _Batch(self, *rows_of((batch.data, batch.weights), self.size, row[None]))
+                data, weights = rows_of((batch.data, batch.weights), size, row[None])
+                one = _Batch(self, self.flat._replace(data=data, weights=weights))
                 signs = functools.partial(jax.random.rademacher, key)
                 return one.noise(jnp.zeros_like(self.anchor), signs)
 
-            keys = jax.random.split(jax.random.fold_in(key, index), self.size)
-            return jnp.square(jax.vmap(of_row)(jnp.arange(self.size), keys)).sum(0)
+            keys = jax.random.split(jax.random.fold_in(key, index), size)
+            return jnp.square(jax.vmap(of_row)(jnp.arange(size), keys)).sum(0)
 
         return self._total(of_batch)
 
     def _total(self, function: Callable[["_Batch", Array], Any]) -> Any:
-        """The sum of `function(batch, its number)`."""
-        rows = self.shape[0]
-        used = jnp.ones(rows, bool) if self.weights is None else self.weights.astype(bool)
-        used = used.reshape(rows, -1).any(-1)
+        def of_batch(rows: FlatObjective, index: Array) -> Any:
+            return function(_Batch(self, rows), index)
 
-        @jax.jit
-        def of_batch(index: Array) -> Any:
-            chosen = index * self.size + jnp.arange(self.size)
-            weights = lax.broadcast_in_dim(chosen < rows, (self.size, *self.shape[1:]), (0,))
-            chosen = jnp.minimum(chosen, rows - 1)
-            if self.weights is not None:  # A row that has weight stands in for each that has none.
-                weights = jnp.where(
-                    weights, self.weights[chosen], jnp.zeros((), self.weights.dtype)
-                )
-                chosen = jnp.where(used[chosen], chosen, used.argmax())
-            return function(_Batch(self, rows_of(self.data, rows, chosen), weights), index)
-
-        def add(total: Any, index: Array) -> tuple[Any, None]:
-            return jax.tree.map(jnp.add, total, of_batch(index)), None
-
-        indices = jnp.arange(-(-rows // self.size))
-        zeros = jax.tree.map(jnp.zeros_like, jax.eval_shape(of_batch, indices[0]))
-        return lax.scan(add, zeros, indices)[0]
+        return sum_over_batches(of_batch, self.flat, *self.shapes[:2])
 
 
 class _Batch:
     """The linearised model on some rows. A `change` lists those of its outputs that move."""
 
-    def __init__(self, batches: Batches, data: tuple[Any, ...], weights: Array) -> None:
-        self.data, self.weights, self._moving = data, weights, batches.moving
+    def __init__(self, whole: LinearLikelihood, rows: FlatObjective) -> None:
+        assert rows.weights is not None
+        self.data, self.weights, self._moving = rows.data, rows.weights, whole.shapes.moving
 
         def outputs(x: Array) -> tuple[list[Array], Any]:
-            params = merged(batches.layout.unravel(x), batches.params)
-            q = _distribution(batches.loglik, params, data)
+            q = _distribution(rows, x)
             return [*itertools.compress(jax.tree.leaves(q), self._moving)], q
 
-        # Transposing reverse mode gives the Jacobian of a model that has no forward mode.
-        values, self._pull, self._q = jax.vjp(outputs, batches.anchor, has_aux=True)
-        self._push = jax.linear_transpose(self._pull, values)
-
-    def push(self, step: Array) -> list[Array]:
-        return self._push((step,))[0]
-
-    def pull(self, cotangent: list[Array]) -> Array:
-        return self._pull(cotangent)[0]
+        _, self.push, self.pull, self._q = jacobian(outputs, whole.anchor, has_aux=True)
 
     def distribution(self, change: list[Array]) -> Any:
         rest = iter(change)
@@ -227,7 +179,14 @@ class _Batch:
         return self.pull(fisher_noise(self.distribution, self.push(step), weights, draw))
 
 
-def _distribution(loglik: LogLikelihood, params: PyTree, data: tuple[Any, ...]) -> Any:
+def _distribution(flat: FlatObjective, x: Array) -> Any:
     """The model's distribution, in float32 at least, and with a head's logits stored."""
-    q = loglik.distribution(params, data, {})
-    return jax.tree.map(promote, densely(lambda q: q, q) if heads(q) else q)
+    q = flat.distribution(x)
+    q = densely(lambda q: q, q) if q is not None and heads(q) else q
+    if not has_fisher(q):
+        raise TypeError(
+            "The Fisher matrix needs the model's distribution, in a family with a closed-form KL. "
+            "Build the objective from log_likelihood(model). For a family of your own use "
+            "jaxobj.extend.register_kl, or laplace_approximation, which takes the Hessian."
+        )
+    return jax.tree.map(promote, q)
