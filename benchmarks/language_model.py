@@ -53,9 +53,9 @@ def hidden_states(weights: dict[str, np.ndarray], tokens: np.ndarray) -> Array:
 def dense(hidden: np.ndarray, kernel: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, ...]:
     """The mean NLL and both gradients, in NumPy."""
     log_probs, at_label = special.log_softmax(hidden @ kernel, -1), (np.arange(len(y)), y)
-    slopes = np.exp(log_probs)
-    slopes[at_label] -= 1
-    return -log_probs[at_label].mean(), slopes @ kernel.T / len(y), hidden.T @ slopes / len(y)
+    grads = np.exp(log_probs)
+    grads[at_label] -= 1
+    return -log_probs[at_label].mean(), grads @ kernel.T / len(y), hidden.T @ grads / len(y)
 
 
 def main() -> None:

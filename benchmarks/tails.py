@@ -70,7 +70,7 @@ def main(names: list[str]) -> None:
         y = jnp.asarray(FAMILIES[name.split()[0]][0](rng), jnp.float32)
         found = race(TAILS[name], jnp.asarray(rng.normal(size=y.shape), jnp.float32), y, budget=0.7)
         ours, ((peer, theirs),) = found.pop("jaxobj"), found.items()
-        usual = np.abs(ours.output) < 5  # Further out the others lose their digits.
+        usual = np.abs(ours.output) < 5  # Further out the others are inaccurate.
         check_equal(ours.output[usual], theirs.output[usual], 1e-3)
         speed = f"{theirs.seconds / ours.seconds:.2f} ({peer})"
         row(name, ms(ours.seconds), speed, f"{ours.compile_seconds:.1f}")

@@ -1,6 +1,6 @@
 """Training objectives for JAX: entropy, KL, cross-entropy, NLL and priors, composed into a MAP.
 
-`jaxobj.fit` minimises them, and `jaxobj.posterior` goes past the minimum.
+`jaxobj.fit` minimises them. `jaxobj.posterior` gives error bars and the marginal likelihood.
 """
 
 from jaxobj._core.reduction import weighted_mean

@@ -1,4 +1,4 @@
-"""The main job: the MAP beside weight decay, on real data. Run `python -m jaxobj.demo`."""
+"""Compares the MAP with weight decay, on real data. Run `python -m jaxobj.demo`."""
 
 import argparse
 import sys
@@ -57,7 +57,7 @@ def loglik(params: Params, x: Array, y: Array) -> Array:
 
 
 def breast_cancer() -> tuple[dict[str, Any], np.ndarray, np.ndarray]:
-    """A start for the logistic regression, and its data."""
+    """The initial parameters of the logistic regression, and its data."""
     x, y = datasets.load_breast_cancer(return_X_y=True)
     return {"w": np.zeros(x.shape[1]), "b": 0.0}, preprocessing.scale(x), np.asarray(y)
 
@@ -92,7 +92,7 @@ def weight_decay() -> tuple[str, list[Row], dict[str, Array]]:
 
 
 def adamw() -> tuple[str, list[Row], dict[str, Array]]:
-    """AdamW against the MAP of its implied prior, and with full batches against a fit in a box."""
+    """AdamW against the MAP of its implied prior, and with full batches against a bounded MLE."""
     start, x, y = breast_cancer()
     likelihood = jaxobj.mle_objective(loglik)
     rate, decayed = optax.cosine_decay_schedule(0.01, ADAMW_STEPS), {"w": True, "b": False}
@@ -211,7 +211,7 @@ def main(arguments: list[str] | None = None) -> int:
     with jax.enable_x64(True):
         title, rows, distances = weight_decay()
         show(title, rows)
-        print("  AdamW decays after Adam rescales the gradient, so its prior is another one.")
+        print("  AdamW decays after Adam rescales the gradient, so it implies a different prior.")
         title, decoupled, weights = adamw()
         show(title, decoupled)
         print("  So the same weight_decay is a weaker prior at a larger batch size.")

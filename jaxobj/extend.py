@@ -1,4 +1,4 @@
-"""All that a family, a KL or a prior written outside jaxobj needs."""
+"""Everything that you need to write your own family, KL or prior."""
 
 from jaxobj._core.arrays import as_array, as_float
 from jaxobj._core.checks import NON_NEGATIVE, POSITIVE, UNIT_INTERVAL, Range, value_or_log

@@ -19,7 +19,7 @@ _BASE = Range("positive and not 1", lambda x: (x > 0) & (x != 1) & (x < np.inf))
 
 
 def self_information(p: Any, x: ArrayLike, *, base: ArrayLike | None = None) -> Array:
-    """The surprise of an observation: I(x) = −log p(x).
+    """The self-information, or surprisal, of an observation: I(x) = −log p(x).
 
     Args:
         p: Any object with a `log_prob`.
@@ -27,7 +27,7 @@ def self_information(p: Any, x: ArrayLike, *, base: ArrayLike | None = None) -> 
         base: The base of the logarithms. By default the result is in nats; 2 gives bits.
 
     Returns:
-        One value for each observation.
+        One value for each observation, with the shape of `p.log_prob(x)`.
 
     Examples:
         >>> from jaxobj import Bernoulli
@@ -213,7 +213,7 @@ def _between(quantity: Registry, p: Any, q: Any) -> Array:
 
 
 def _require_same_events(p: Any, q: Any) -> None:
-    """Catches a distribution over vectors beside one over numbers, such as a VAE's prior."""
+    """Raises if only one distribution is over vectors, like a VAE prior without `Independent`."""
     if not all(isinstance(x, Distribution) for x in (p, q)) or isinstance(p, Empirical):
         return
     if bool(p.event_shape) != bool(q.event_shape):

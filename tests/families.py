@@ -107,7 +107,7 @@ def dirichlet_fisher(*a):
 
 
 def weibull_fisher(k, scale, change):
-    """`change` is the slope of log scale in the second parameter."""
+    """`change` is the derivative of log scale in the second parameter."""
     rest = 1 - np.euler_gamma
     cross = -rest * change
     return [[(rest**2 + np.pi**2 / 6) / k**2, cross], [cross, (k * change) ** 2]]

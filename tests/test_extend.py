@@ -130,9 +130,9 @@ def test_the_combinators_take_outside_families_and_keep_padding_working():
         q = jaxobj.Censored(Logistic(loc), lower=-1.0, upper=[2.0, np.inf, np.inf])
         return jaxobj.nll(q, y, sample_weight=kept)
 
-    value, slope = jax.value_and_grad(loss)(0.5, [7.0, -np.inf, np.nan], [1, 1, 0])
+    value, grad = jax.value_and_grad(loss)(0.5, [7.0, -np.inf, np.nan], [1, 1, 0])
     assert value == pytest.approx(-(stats.logistic.logsf(1.5) + stats.logistic.logcdf(-1.5)) / 2)
-    assert slope == pytest.approx(0, abs=1e-7)
+    assert grad == pytest.approx(0, abs=1e-7)
 
     def padded(log_rates):
         return jaxobj.nll(Counts(log_rates), [[2.0, 1.0], [np.nan, 0.0]], sample_weight=[1, 0])

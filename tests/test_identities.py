@@ -44,7 +44,7 @@ def test_mean_nll_cross_entropy_and_kl_share_a_gradient(supervised):
     logits = X if supervised else X[0]
     probs = np.exp(logits) / np.exp(logits).sum(-1, keepdims=True)
     hot = np.eye(3)[LABELS]
-    slope = (probs - hot) / 20 if supervised else probs - hot.mean(0)
+    grad = (probs - hot) / 20 if supervised else probs - hot.mean(0)
     for loss in (
         lambda q: nll(q, LABELS),
         lambda q: cross_entropy(p, q).mean(),
@@ -53,7 +53,7 @@ def test_mean_nll_cross_entropy_and_kl_share_a_gradient(supervised):
         function = jax.value_and_grad(lambda z, loss=loss: loss(Categorical(logits=z)))
         value, gradient = jax.jit(function)(logits)
         close(value, -(hot * np.log(probs)).sum(1).mean())
-        close(gradient, slope)
+        close(gradient, grad)
 
 
 @pytest.mark.parametrize("factor", [0.7 * np.eye(2), np.array([[2.0, 0.0], [-1.0, 0.5]])])

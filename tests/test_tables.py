@@ -25,9 +25,9 @@ def test_the_js_divergence_is_finite_where_supports_differ():
         each = js_divergence(Bernoulli(probs=p), Bernoulli(probs=q), weight=weight)
         return each.sum(), each
 
-    slopes, got = jax.grad(total, (0, 1), has_aux=True)(p, 0.5)
+    grads, got = jax.grad(total, (0, 1), has_aux=True)(p, 0.5)
     np.testing.assert_allclose(got, jensenshannon([p, 1 - p], [q, 1 - q]) ** 2, rtol=1e-6)
-    assert np.isfinite(np.hstack(slopes)).all()
+    assert np.isfinite(np.hstack(grads)).all()
     assert total(p, 0.0)[0] == total(p, 1.0)[0] == 0
     far = js_divergence(Bernoulli(logits=[-200, -inf]), Bernoulli(logits=200), weight=0.25)
     np.testing.assert_allclose(far, stats.entropy([1, 3]), rtol=1e-6)
@@ -54,13 +54,13 @@ def test_counts_beyond_float32_are_not_rounded():
 
 @pytest.mark.parametrize("function", [mutual_information, conditional_entropy])
 @pytest.mark.slow
-def test_slopes_at_empty_cells_and_second_derivatives_match_differences(function, x64):
+def test_gradients_at_empty_cells_and_second_derivatives_match_differences(function, x64):
     table, cell = TABLE.astype(float), 1e-8 * np.eye(9).reshape(9, 3, 3)
     want = ((function(table + cell) - function(table)) / 1e-8).reshape(3, 3)
     infinite = np.arange(9).reshape(3, 3) == 1
     np.testing.assert_allclose(jax.grad(function)(table), np.where(infinite, 0, want), atol=1e-6)
-    slopes = jax.vmap(jax.grad(function))
-    want = (slopes(table + 1 + 1e3 * cell) - slopes(table + 1 - 1e3 * cell)) / 2e-5
+    grads = jax.vmap(jax.grad(function))
+    want = (grads(table + 1 + 1e3 * cell) - grads(table + 1 - 1e3 * cell)) / 2e-5
     np.testing.assert_allclose(jax.hessian(function)(table + 1).reshape(9, 3, 3), want, atol=1e-8)
 
 

@@ -97,7 +97,7 @@ def test_an_estimator_minimises_its_map_objective(theirs, likelihood, prior):
     assert_estimator_is_stationary(theirs, jaxobj.map_objective(loglik, ours(prior)))
 
 
-@pytest.mark.parametrize(("theirs", "penalty"), rows("Penalties beside `mse`"))
+@pytest.mark.parametrize(("theirs", "penalty"), rows("Penalties with `mse`"))
 def test_an_estimator_minimises_its_penalised_mse(theirs, penalty):
     def loss(w, intercept):
         return jaxobj.mse(X @ w + intercept, Y)

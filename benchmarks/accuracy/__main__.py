@@ -30,7 +30,8 @@ Each case has {count} inputs, and each library is scored on the cases that it of
 
 {summary}
 
-Each cell below is the worst error of the value / of the gradient. ∞ is a NaN or a wrong infinity.
+Each cell below gives the worst error of the value, then that of the gradient. ∞ means a NaN or a
+wrong infinity.
 
 {rows}
 """

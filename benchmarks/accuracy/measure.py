@@ -69,7 +69,7 @@ def _relative(got: Any, want: np.ndarray, floor: float) -> np.ndarray:
 
 
 def _gradient(oracle: Callable[..., Any], row: list[list[Any]], which: int) -> list[float]:
-    def slope(entry: int) -> float:
+    def grad(entry: int) -> float:
         x = row[which][entry]
         if mp.isinf(x):
             return 0.0
@@ -78,4 +78,4 @@ def _gradient(oracle: Callable[..., Any], row: list[list[Any]], which: int) -> l
         up, down = (oracle([*row[:which], m, *row[which + 1 :]]) for m in moved)
         return float((up - down) / (2 * step))
 
-    return [slope(entry) for entry in range(len(row[which]))]
+    return [grad(entry) for entry in range(len(row[which]))]

@@ -136,7 +136,7 @@ def _with_a_chance(form: str, pair: Any) -> list[Case]:
 
     def trials(rng: np.random.Generator) -> draw.Inputs:
         p = draw.prob(rng)
-        p = 0.4 if abs(p - 0.5) < 0.05 else p  # At ½ the slope crosses 0.
+        p = 0.4 if abs(p - 0.5) < 0.05 else p  # At ½ the gradient crosses 0.
         n = round(draw.decades(rng, 0, min(8, 4.3 - math.log10(p * (1 - p)))))
         return n, p if form == "probs" else math.log(p / (1 - p))
 

@@ -1,4 +1,4 @@
-"""From what users pass to JAX arrays of one working dtype."""
+"""Converts what users pass into JAX arrays with a common dtype."""
 
 import decimal
 import numbers
@@ -17,7 +17,18 @@ _MISSING = ("NoneType", "NAType")
 
 
 def as_array(x: ArrayLike, name: str) -> Array:
-    """Converts an array-like of real numbers or bools, or says why it cannot."""
+    """Converts an array-like of real numbers or bools to a JAX array.
+
+    Text, dates and complex numbers raise a `TypeError`.
+
+    Args:
+        x: A JAX or NumPy array, a column or data frame, a list or a scalar.
+        name: What error messages call `x`.
+
+    Returns:
+        An array with the shape of `x`. Missing values become NaN. Integers that are too large for
+        JAX's default integer type become floats.
+    """
     if isinstance(x, list | tuple) and any(isinstance(v, Array) for v in jax.tree.leaves(x)):
         x = jnp.asarray(x)
     elif not isinstance(x, Array | bool | int | float):
@@ -47,9 +58,9 @@ def as_exact(x: ArrayLike, name: str) -> Array:
 
 
 def rounding(x: ArrayLike, name: str) -> np.ndarray | None:
-    """What JAX's default float drops of host numbers too large for it to hold every integer.
+    """The rounding error of converting large host numbers to JAX's default float.
 
-    It is `None` if there are no such numbers.
+    A number is large if the float cannot hold every integer up to it. Returns `None` if none is.
     """
     if any(isinstance(leaf, Array) for leaf in jax.tree.leaves(x)):
         return None
@@ -65,7 +76,16 @@ def rounding(x: ArrayLike, name: str) -> np.ndarray | None:
 
 
 def as_float(x: ArrayLike, name: str) -> Array:
-    """As `as_array`. Integers become weak floats, which never widen a float32 beside them."""
+    """Converts like `as_array`, and then turns integers and bools into floats.
+
+    Args:
+        x: An array-like.
+        name: What error messages call `x`.
+
+    Returns:
+        A float array with the shape of `x`. Converted integers are weakly typed, so combining them
+        with float32 gives float32.
+    """
     x = as_array(x, name)
     if is_float(x):
         return x
@@ -113,7 +133,7 @@ def is_outside(x: Any) -> bool:
 
 
 def as_numpy(x: Any, name: str) -> np.ndarray:
-    """The one conversion of host data. Missing values become NaN; text and dates are refused."""
+    """Converts any host data to NumPy. Missing values become NaN. Text and dates raise an error."""
     try:
         array = _converted(x)
     except (TypeError, ValueError) as error:

@@ -1,4 +1,4 @@
-"""Checks that make mistakes loud: an error while tracing, or NaN for a bad array value."""
+"""Input checks. A mistake raises an error while tracing, or gives NaN if it is an array value."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -13,26 +13,43 @@ from jaxobj._core.types import ArrayLike, Shape
 
 
 class Range(NamedTuple):
-    """The values that a parameter may take."""
+    """The values that a parameter may take.
+
+    Attributes:
+        description: Completes the error message "scale must be ...".
+        contains: An elementwise function that is True for a valid value.
+    """
 
     description: str
     contains: Callable[[Any], Any]
 
     def parameter(self, x: ArrayLike, name: str, advice: str = "") -> Array:
-        """Converts `x`, and raises if it is a Python or NumPy scalar out of range."""
+        """Converts a parameter, and raises if it is a Python or NumPy scalar that is out of range.
+
+        Args:
+            x: The parameter, of any shape.
+            name: What the error message calls it.
+            advice: A sentence to add to the error message.
+
+        Returns:
+            A float array with the shape of `x`. Its entries are not checked: use `or_nan` for that.
+        """
         array = as_float(x, name)
         if not isinstance(x, Array) and array.ndim == 0 and not self.contains(x):
             raise ValueError(f"{name} must be {self.description}, but is {x}. {advice}".strip())
         return array
 
     def or_nan(self, x: Array) -> Array:
-        """Turns entries out of range to NaN: by a product, so that their gradient is NaN too."""
+        """Returns `x`, with NaN for each entry that is out of range and for its gradient."""
         return x * jnp.where(self.contains(x), 1, jnp.nan).astype(x.dtype)
 
 
 POSITIVE = Range("positive and finite", lambda x: (x > 0) & (x < np.inf))
+"""The `Range` 0 < x < ∞."""
 NON_NEGATIVE = Range("non-negative and finite", lambda x: (x >= 0) & (x < np.inf))
+"""The `Range` 0 ≤ x < ∞."""
 UNIT_INTERVAL = Range("between 0 and 1", lambda x: (x >= 0) & (x <= 1))
+"""The `Range` 0 ≤ x ≤ 1."""
 
 
 def exactly_one(owner: str, **options: Any) -> None:
@@ -46,7 +63,18 @@ def exactly_one(owner: str, **options: Any) -> None:
 def value_or_log(
     owner: str, name: str, value: ArrayLike | None, log: ArrayLike | None, allowed: Range = POSITIVE
 ) -> tuple[Array | None, Array | None]:
-    """Converts a parameter given as `name` or as `log_name`. The other stays `None`."""
+    """Converts a parameter that the user passes either as `name` or as `log_name`.
+
+    Args:
+        owner: The family's name, for error messages.
+        name: The parameter's name, such as "scale".
+        value: The parameter, or `None`.
+        log: Its logarithm, or `None`. Exactly one of the two must be given.
+        allowed: The valid range of `value`.
+
+    Returns:
+        The pair `(value, log)`. One is a float array with the shape given, and the other is `None`.
+    """
     exactly_one(owner, **{name: value, f"log_{name}": log})
     if value is None:
         assert log is not None
@@ -71,7 +99,7 @@ def as_key(key: Any, name: str) -> Array:
 
 
 def require_one_index(named: Mapping[str, Any]) -> None:
-    """pandas pairs rows by their labels, and arrays by their places. The two must agree."""
+    """pandas matches rows by label, and arrays by position. Raises if the two would differ."""
     first: dict[int, tuple[str, Any]] = {}
     for name, leaf in named.items():
         if hasattr(leaf, "iloc"):

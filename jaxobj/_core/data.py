@@ -1,4 +1,4 @@
-"""A fit's data, from what users pass to JAX arrays."""
+"""Converts the data of a fit to JAX arrays."""
 
 import contextlib
 import re

@@ -15,7 +15,7 @@ from jaxobj._core.types import PyTree
 def refuse_integer_starts(function: Callable[[PyTree], Array], params: PyTree) -> None:
     """Raises if `function` computes with an integer leaf as it would with a float.
 
-    A counter, an index, a size and a seed pass, and so do the fields of a callable module.
+    Counters, indices, sizes and seeds are allowed, and so are the fields of a callable module.
     """
     found, structure = jax.tree.flatten_with_path(params, is_leaf=callable)
     leaves = [leaf for _, leaf in found]
@@ -28,7 +28,7 @@ def refuse_integer_starts(function: Callable[[PyTree], Array], params: PyTree) -
         try:
             jaxpr = jax.make_jaxpr(replaced)(*(jnp.asarray(leaves[i]) for i in places)).jaxpr
         except (TypeError, IndexError, ValueError, OverflowError):
-            return []  # JAX's ways to say that a shape, a slice or a branch needs the value itself
+            return []  # JAX raises these when a shape, a slice or a branch needs a concrete value.
         return [i for i in places if any(flow(jaxpr, [i == j for j in places])[0])]
 
     arrays = [i for i, x in enumerate(leaves) if _is_integer_array(x)]

@@ -11,11 +11,11 @@ from jaxobj._core.trees import trainable
 from jaxobj._core.types import PyTree
 
 _SHOWN = 5  # entries or rows in one message
-_SHARE = 0.3  # of the largest part in a fault, below which an entry is not named
+_SHARE = 0.3  # An entry is named if its contribution is at least this fraction of the largest.
 
 
 def blamed(params: PyTree, parts: Any) -> str:
-    """The entries that have a large part in a fault, given each flat entry's."""
+    """Names the entries that contribute most to a failure, given a flat vector of contributions."""
     parts = np.nan_to_num(np.abs(np.asarray(parts, float)), posinf=np.finfo(float).max)
     places = np.flatnonzero((parts > 0) & (parts >= _SHARE * parts.max(initial=0)))
     leaves = jax.tree.leaves_with_path(trainable(params))
@@ -35,7 +35,7 @@ def subscript(place: Any, shape: tuple[int, ...]) -> str:
 
 
 def bad_rows(log_probs: Any, data: tuple[Any, ...], weights: Any) -> str:
-    """A sentence on the rows that count and are not finite, or "" if there are none."""
+    """A sentence naming the rows of nonzero weight that are not finite, or "" if there are none."""
     arrays = [
         (f"data{keystr(path)}", np.asarray(x))
         for path, x in jax.tree.leaves_with_path(data)

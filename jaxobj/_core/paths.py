@@ -1,4 +1,4 @@
-"""The leaves of a parameter tree by path, read alike for dicts, Flax and Equinox."""
+"""Paths to the leaves of a parameter tree, written the same way for dicts, Flax and Equinox."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""The leaves of a parameter tree that a fit moves, and the way back to the whole tree."""
+"""Extracts the leaves of a parameter tree that are fitted, and puts them back."""
 
 from typing import Any
 
@@ -23,7 +23,7 @@ def settings(tree: PyTree) -> list[bool]:
 
 
 def floating(params: PyTree) -> list[bool]:
-    """Whether each leaf is one that a fit moves."""
+    """Whether each leaf is fitted."""
     pairs = zip(jax.tree.leaves(params), settings(params), strict=True)
     return [is_float(leaf) and not setting for leaf, setting in pairs]
 

@@ -1,4 +1,4 @@
-"""The probability of a success, held as a logit or as itself."""
+"""The probability of a success, stored either as a logit or as a probability."""
 
 from typing import NamedTuple
 
@@ -32,10 +32,10 @@ class Coin(NamedTuple):
         return times(successes, self.success.log) + times(failures, self.failure.log)
 
     def score(self, successes: Array, failures: Array, residual: Array | None = None) -> Array:
-        """The gradient of `log_likelihood` in the parameter.
+        """The gradient of `log_likelihood` with respect to the parameter.
 
-        Its two terms cancel at the best fit. An accurate `residual`, the successes less their
-        expectation, avoids that.
+        Its two terms cancel near the best fit. To avoid that, pass an accurate `residual`: the
+        number of successes minus its expectation.
         """
         p, not_p = self.success.value, self.failure.value
         if self.is_logit:
@@ -75,13 +75,16 @@ class Coin(NamedTuple):
             > 0
         )
 
-    def chain(self, slope: Array) -> tuple[Array, Array]:
-        """The `with_slopes` term for a gradient in the probability. An infinite one counts as 0."""
+    def chain(self, grad: Array) -> tuple[Array, Array]:
+        """The `with_slopes` term for a gradient in the probability, by the chain rule.
+
+        An infinite gradient is replaced by 0.
+        """
         certain = jnp.isinf(self.success.log - self.failure.log)  # Here NaN is inf − inf.
-        slope = jnp.where(jnp.isinf(slope) | (certain & jnp.isnan(slope)), 0, slope)
+        grad = jnp.where(jnp.isinf(grad) | (certain & jnp.isnan(grad)), 0, grad)
         if self.is_logit:
-            slope *= self.success.value * self.failure.value
-        return self.parameter, slope
+            grad *= self.success.value * self.failure.value
+        return self.parameter, grad
 
 
 def coin(logits: Array | None, probs: Array | None) -> Coin:
@@ -107,17 +110,17 @@ def coin(logits: Array | None, probs: Array | None) -> Coin:
 def cross_entropy(p: Coin, q: Coin) -> Array:
     """−p·log q − (1 − p)·log(1 − q)."""
     value = -q.log_likelihood(p.success.value, p.failure.value)
-    return _with_pair_slopes(value, p, q, -q.log_odds())
+    return _with_pair_grads(value, p, q, -q.log_odds())
 
 
 def kl_divergence(p: Coin, q: Coin) -> Array:
-    """The KL, as the two outcomes' deviances."""
+    """The KL, as the sum of the two outcomes' deviances."""
     gap = _gap(p, q)
     up, down = log_ratio(q.success, p.success, gap), log_ratio(q.failure, p.failure, -gap)
     value = deviance(p.success.value, q.success.value, up)
     value += deviance(p.failure.value, q.failure.value, down)
     odds_ratio = p.parameter - q.parameter if p.is_logit and q.is_logit else down - up
-    return _with_pair_slopes(value, p, q, odds_ratio)
+    return _with_pair_grads(value, p, q, odds_ratio)
 
 
 def js_divergence(p: Coin, q: Coin, weight: Array) -> Array:
@@ -142,14 +145,14 @@ def js_divergence(p: Coin, q: Coin, weight: Array) -> Array:
     )
 
 
-def _with_pair_slopes(value: Array, p: Coin, q: Coin, slope_in_p: Array) -> Array:
-    slope_in_q = -q.score(p.success.value, p.failure.value, -_gap(p, q))
-    terms = p.chain(slope_in_p), (q.parameter, slope_in_q)
+def _with_pair_grads(value: Array, p: Coin, q: Coin, grad_in_p: Array) -> Array:
+    grad_in_q = -q.score(p.success.value, p.failure.value, -_gap(p, q))
+    terms = p.chain(grad_in_p), (q.parameter, grad_in_q)
     return with_slopes(value, *terms, where=value != jnp.inf)
 
 
 def _gap(p: Coin, q: Coin) -> Array:
-    """q − p, from whichever side loses no digits."""
+    """The probability of success under q minus that under p, without cancellation."""
     by_success, by_failure = q.success.value - p.success.value, p.failure.value - q.failure.value
     gap = jnp.where(p.success.value < 0.5, by_success, by_failure)
     if p.is_logit and q.is_logit:

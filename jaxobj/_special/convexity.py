@@ -1,6 +1,7 @@
-"""How far log Γ lies above its tangent: the part of a KL that two concentrations make.
+"""Bregman divergences of log Γ: the part of a KL that depends on two concentrations.
 
-Below, g(x) = log Γ(x) − x·log x + x, which is convex, and a gap is f(b) − f(a) − (b − a)·f′(a).
+Below, g(x) = log Γ(x) − x·log x + x, which is convex. The *gap* of a function f is
+f(b) − f(a) − (b − a)·f′(a): how far f(b) lies above the tangent at a.
 """
 
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxobj._special.stirling import digamma_remainder, stirling_error
 
 
 def shape_divergence(a: Array, b: Array, step: Array) -> Array:
-    """The gap of g: the KL between gammas of one mean and the concentrations `a` and `b`.
+    """The gap of g: the KL between gammas of equal mean, with concentrations `a` and `b`.
 
     `step` is b − a, as precisely as it is known.
     """
@@ -22,16 +23,16 @@ def shape_divergence(a: Array, b: Array, step: Array) -> Array:
     return leading + _stirling_gap(a, b, step, 0)
 
 
-def slope_gap(a: Array, b: Array, step: Array) -> Array:
+def derivative_gap(a: Array, b: Array, step: Array) -> Array:
     """The gap of g′."""
     return _stirling_gap(a, b, step, 1) - 0.5 * (step / a) ** 2 / b
 
 
-def slope_change(a: Array, b: Array, step: Array) -> Array:
+def derivative_change(a: Array, b: Array, step: Array) -> Array:
     """g′(b) − g′(a)."""
     plain = digamma_remainder(a) - digamma_remainder(b)
     a, b, step = constant((a, b, step))
-    close = slope_gap(a, b, step) + step * curvature(a)
+    close = derivative_gap(a, b, step) + step * curvature(a)
     return refined(plain, jnp.where(jnp.abs(step) < 0.5 * a, close, plain))
 
 
@@ -45,7 +46,7 @@ def log_gamma_gap(x: Array, step: Array) -> Array:
     one = jnp.ones_like(x)
     u = log_ratio(magnitude(one), magnitude(x), -step)
     value = deviance(x, one, u) + shape_divergence(one, *constant((x, step)))
-    return with_slopes(value, (x, slope_change(one, x, step) - u))
+    return with_slopes(value, (x, derivative_change(one, x, step) - u))
 
 
 def trailing_rule(count: int, like: Array) -> tuple[np.ndarray, np.ndarray]:
@@ -58,7 +59,7 @@ def trailing_rule(count: int, like: Array) -> tuple[np.ndarray, np.ndarray]:
 def _stirling_gap(a: Array, b: Array, step: Array, order: int) -> Array:
     direct = stirling_error(b, order) - stirling_error(a, order)
     direct -= step * stirling_error(a, order + 1)
-    # Within a factor of 2 that cancels, so integrate the second derivative instead.
+    # That cancels if a and b are within a factor of 2. There, integrate the second derivative.
     near = (b < 2 * a) & (a < 2 * b)
     (t, weights), step = trailing_rule(6, a), jnp.where(near, step, 0)
     second = stirling_error(a[..., None] + t * step[..., None], order + 2)

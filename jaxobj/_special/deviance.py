@@ -13,7 +13,13 @@ from jaxobj._special.series import SERIES_RADIUS, exp_tail
 
 
 class Magnitude(NamedTuple):
-    """A non-negative number and its logarithm, which survives when the number underflows."""
+    """A non-negative number with its logarithm, which stays finite when the number underflows.
+
+    Attributes:
+        value: The number, an array of any shape.
+        log: Its logarithm, of the same shape.
+        given_as_log: Whether `log` is the exact input, and `value` was computed from it.
+    """
 
     value: Array
     log: Array
@@ -21,20 +27,36 @@ class Magnitude(NamedTuple):
 
 
 def exact_value(x: Magnitude) -> Pair:
-    """The number, without the rounding of one that was given as its logarithm."""
+    """The number as a `Pair`, without the rounding error of exp if it was given as a logarithm."""
     return (
         exp_pair(constant(x.log)) if x.given_as_log else as_pair(constant(x.value), x.value.dtype)
     )
 
 
 def magnitude(value: Array) -> Magnitude:
-    """Pairs a number with its logarithm. That of 0 is −inf, with zero gradient."""
+    """Pairs a number with its logarithm.
+
+    Args:
+        value: Non-negative floats, of any shape.
+
+    Returns:
+        `Magnitude(value, log(value))`. The logarithm of 0 is −inf, with zero gradient.
+    """
     zero = value == 0
     return Magnitude(value, jnp.where(zero, -jnp.inf, jnp.log(jnp.where(zero, 1, value))))
 
 
 def given_magnitude(value: Array | None, log: Array | None, allowed: Range = POSITIVE) -> Magnitude:
-    """A parameter given in either form; NaN if it is out of range."""
+    """The `Magnitude` of a parameter that was given either directly or as its logarithm.
+
+    Args:
+        value: The parameter, of any shape, or `None`.
+        log: Its logarithm, or `None`. Give exactly one of the two, as `value_or_log` returns them.
+        allowed: The valid range of `value`.
+
+    Returns:
+        A `Magnitude` of that shape. It is NaN where `value` is out of range.
+    """
     if log is not None:
         return Magnitude(exp(log), log, given_as_log=True)
     assert value is not None
@@ -42,7 +64,7 @@ def given_magnitude(value: Array | None, log: Array | None, allowed: Range = POS
 
 
 def divide_by(x: Array, b: Magnitude) -> Array:
-    """x / b. The gradient in a given logarithm skips that in `b`, which can overflow on the way."""
+    """x / b. If b was given as a logarithm, the gradient avoids −x/b², which can overflow."""
     value = divide(x, b.value)
     if not b.given_as_log:
         return value
@@ -50,15 +72,21 @@ def divide_by(x: Array, b: Magnitude) -> Array:
 
 
 def ratio(a: Magnitude, b: Magnitude) -> Array:
-    """a / b, with the care of `divide_by` on both sides."""
+    """a / b, with gradients as in `divide_by` for both arguments."""
     value = divide_by(a.value, b)
     return with_slopes(value, (a.log, value), (b.log, -value)) if a.given_as_log else value
 
 
 def log_ratio(a: Magnitude, b: Magnitude, gap: Array | None = None) -> Array:
-    """log(a / b), to a few units of rounding however close the two are.
+    """log(a / b), accurate to a few ulps however close `a` and `b` are.
 
-    Pass `gap`, which is a − b, if it is known more precisely than `a` and `b` are.
+    Args:
+        a: The numerator.
+        b: The denominator, which broadcasts with `a`.
+        gap: a − b, if you know it more accurately than subtraction would give it.
+
+    Returns:
+        An array of the broadcast shape.
     """
     by_logs = a.log - b.log
     if gap is None and a.given_as_log and b.given_as_log:
@@ -78,17 +106,33 @@ def log_ratio(a: Magnitude, b: Magnitude, gap: Array | None = None) -> Array:
 
 
 def deviance(p: Array, q: Array, u: Array) -> Array:
-    """p·log(p/q) − p + q, given u = log(q/p). It is never negative, and is q when p is 0.
+    """p·log(p/q) − p + q, accurate also when p is close to q.
 
-    Summed over outcomes it is a KL with no terms to cancel. With a count for `p` and its mean
-    for `q` it is the part of a count's log-probability that depends on the mean.
+    Its sum over the outcomes is a KL whose terms cannot cancel. If `p` is a count and `q` its mean,
+    it is the part of the negative Poisson log-probability that depends on the mean.
+
+    Args:
+        p: Non-negative floats.
+        q: Non-negative floats.
+        u: log(q/p), as from `log_ratio`. The three arguments broadcast together.
+
+    Returns:
+        An array of the broadcast shape. It is never negative, and equals q where p is 0.
     """
     near = jnp.abs(u) < SERIES_RADIUS
     return jnp.where(near, p * exp_tail(jnp.where(near, u, 0)), q - p - times(p, u))
 
 
 def exp_excess(u: Array, exp_u: Array | None = None) -> Array:
-    """eᵘ − 1 − u. Pass `exp_u` if it is at hand: exp would magnify the rounding of a large u."""
+    """eᵘ − 1 − u, accurate also near u = 0.
+
+    Args:
+        u: Floats, of any shape.
+        exp_u: eᵘ, if you already have it. Computing it here magnifies the error of a large `u`.
+
+    Returns:
+        An array with the shape of `u`. It is never negative.
+    """
     near = jnp.abs(u) < SERIES_RADIUS
     far = (exp(u) if exp_u is None else exp_u) - 1 - u
     return jnp.where(near, exp_tail(jnp.where(near, u, 0)), far)

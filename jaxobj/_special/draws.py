@@ -1,7 +1,7 @@
-"""Draws from `jax.random`, kept to the ranges where its float32 samplers are right.
+"""Samplers from `jax.random`, used only in the ranges where they are accurate in float32.
 
-Their rejection tests subtract numbers as large as the mean. Past `_LARGE`, a normal draw with
-its skew corrected is within 2e-6 of the distribution function, and takes their place.
+Their rejection tests subtract numbers as large as the mean. So above `_LARGE` a normal sample with
+a skewness correction is used instead. Its distribution function is within 2e-6 of the true one.
 """
 
 from collections.abc import Callable
@@ -20,7 +20,7 @@ _LARGE = {"float32": 1e4, "float64": 1e8}
 
 
 def gamma(key: Array, concentration: Array, shape: Shape) -> Magnitude:
-    """Gamma draws of rate 1, and their logarithms, which survive where the draws underflow.
+    """Gamma draws of rate 1, and their logarithms, which stay finite where the draws underflow.
 
     Both are differentiable in the concentration.
     """
@@ -54,10 +54,10 @@ def poisson(key: Array, rate: Array, shape: Shape) -> Array:
 def binomial(
     key: Array, trials: Array, chance: Array, log_mass: Callable[[Array], Array], shape: Shape
 ) -> Array:
-    """Binomial counts, as floats, for a chance of at most ½ and the `log_mass` of a count.
+    """Binomial counts, as floats. `chance` is at most ½, and `log_mass` is the log-probability.
 
-    This inverts the distribution function, outwards from the mode. `jax.random.binomial` loses
-    its digits at many trials, and fails on a mesh.
+    This inverts the distribution function, outwards from the mode. `jax.random.binomial` is
+    inaccurate for many trials, and fails on a mesh.
     """
     (first, second), (n, p) = jax.random.split(key), constant((trials, chance))
     mean, odds = n * p, p / (1 - p)
@@ -86,7 +86,7 @@ def binomial(
 
 
 def positive(x: Array) -> Array:
-    """Lifts a draw that has underflowed to the least positive number, inside its support."""
+    """Replaces a draw that underflowed by the smallest normal float, which is in the support."""
     return larger(x, float(jnp.finfo(x.dtype).tiny))
 
 

@@ -1,9 +1,9 @@
 """Differences that stay accurate when nearly all of their digits cancel.
 
-A count of 1e8 differs from its mean in the fifth digit, so a rounded mean leaves float32 three
-digits of the difference that the likelihood depends on. Here a number may be a `Pair` of floats.
-Only exact products are formed, so a compiler's fused multiply-add cannot change a result.
-None of this is meant to be differentiated.
+A count of 1e8 first differs from its mean in the fifth digit. If the mean is rounded to float32,
+only three digits of the difference are correct, and the likelihood depends on that difference. So
+here a number may be a `Pair` of floats (double-float arithmetic). Every product is exact, so a
+fused multiply-add cannot change a result. These functions are not meant to be differentiated.
 """
 
 import math
@@ -20,7 +20,7 @@ from jaxobj._special.series import exp_tail, interpolated
 
 
 class Pair(NamedTuple):
-    """The number high + low, where `low` is what rounding to `high` lost."""
+    """The number high + low, where `low` is the rounding error of `high`."""
 
     high: Array
     low: Array
@@ -55,7 +55,7 @@ class Pair(NamedTuple):
 
     def stored(self) -> "Pair":
         """The same pair, computed once."""
-        # On a CPU, XLA repeats a chain of cheap operations in each use, but stores a quotient.
+        # On a CPU, XLA recomputes cheap operations at each use, but it stores a quotient.
         one = lax.optimization_barrier(jnp.ones((), self.high.dtype))
         return Pair(self.high / one, self.low / one)
 
@@ -75,7 +75,7 @@ def as_pair(x: Array, dtype: np.dtype | None = None) -> Pair:
 
 
 def lost_to_rounding(given: ArrayLike, rounded: Array, name: str) -> Array | None:
-    """What was lost of a user's large integers, such as timestamps, when they became floats."""
+    """The rounding error of a user's large integers, such as timestamps, converted to floats."""
     if isinstance(given, Array):
         return None if is_float(given) else as_pair(given, rounded.dtype).low
     lost = rounding(given, name)
@@ -107,7 +107,7 @@ def cross_difference(a: Array, b: Array, c: Array, d: Array) -> Array:
 def exp_pair(x: Array) -> Pair:
     """eˣ, with about two more digits than one float holds."""
     info = jnp.finfo(x.dtype)
-    # Beyond this eˣ is 0 or infinite. Adding a huge number rounds, and leaves the integer's bits.
+    # Beyond this eˣ is 0 or infinite. Adding `huge` rounds to an integer, held in the lowest bits.
     x, huge = x.clip(-info.maxexp, info.maxexp), info.dtype.type(3 * 2 ** (info.nmant - 1))
     shifted = rounded_here(x * (1 / math.log(2)) + huge)
     octave = rounded_here(shifted - huge)

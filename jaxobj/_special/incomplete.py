@@ -1,10 +1,10 @@
 """The regularised incomplete gamma and beta functions, as the logarithms of both tails.
 
-In the coordinate log x (gamma) or logit x (beta) the density is log-concave. The tail that leads
-away from its mode is the density at x times ∫ exp(−φ(u)) du, where φ is convex and rises from 0.
-One Gauss-Legendre rule gives that integral for every shape, in a fixed number of steps, and its
-derivatives of every order are those under the integral sign. Only a shape below 1, near its own
-end of the support, needs a power series instead.
+As a function of log x (gamma) or logit x (beta), the density is log-concave. The tail on the side
+away from the mode is the density at x times ∫ exp(−φ(u)) du, where φ is convex and rises from 0.
+A single Gauss-Legendre rule gives that integral for every shape, in a fixed number of steps.
+Derivatives of every order come from differentiating under the integral sign. Only a shape below 1
+needs a power series instead, near the end of the support where the density is infinite.
 
 Arguments that are a `Pair` are differentiable in their high part, unless said otherwise.
 """
@@ -62,7 +62,7 @@ def gamma_tails(shape: Pair, x: Pair, log_x: Array, small_shapes: bool = True) -
         integral = integral if by_series is None else jnp.where(series, by_series, integral)
         return jnp.log(integral * jnp.sqrt(a)) - stirling_error(a), integral
 
-    # Reverse mode would underflow inside the integral, where a tail is near the least float.
+    # Reverse mode would underflow inside the integral when a tail is near the smallest float.
     rest, in_shape, integral = jax.jvp(remainder, (a,), (jnp.ones_like(a),), has_aux=True)
     terms = (a, log_ratio + in_shape), (log_x, divide(-side, integral))
     leading = with_slopes(-deviance.high, *terms)
@@ -110,7 +110,7 @@ def beta_tails(
 
     def exponent(u: Array, rate: Array, n: Array, x: Array, y: Array) -> Array:
         w = y * exp_excess(x * u) + x * exp_excess(-y * u)
-        whole = rounded_here(1 + w)  # This and what it has lost are a cheaper log1p.
+        whole = rounded_here(1 + w)  # Its log, plus its rounding error, is a cheaper log1p.
         return rate * u + n * (jnp.log(whole) + constant((w - (whole - 1)) / whole))
 
     integral = _integral(exponent, jnp.where(series, 1, rate), n * x * y, n, x, y)
@@ -167,7 +167,7 @@ def _integral(exponent: Callable[..., Array], rate: Array, curvature: Array, *re
     depth, fixed = _DEPTH[rate.dtype.name], constant((rate, *rest))
 
     def improve(end: Array, _: None) -> tuple[Array, None]:
-        """A Newton step towards the depth, in logarithms on both axes."""
+        """A Newton step on log(exponent) = log(depth), in the variable log(end)."""
         value, growth = jax.jvp(lambda u: exponent(u, *fixed), (end,), (end,))
         return end * exp(jnp.log(depth / value) * (value / growth)), None
 
@@ -203,13 +203,13 @@ def _loop(step: Callable[[Any, Any], Any], start: Any, inputs: Any, unroll: int 
 
 
 def _log_factorial(a: Array) -> Array:
-    """log Γ(1 + a) for a ≤ 1, with an error that is small beside `a`."""
+    """log Γ(1 + a) for a ≤ 1, with an error that is small relative to `a`."""
     return _rising_remainder(jnp.ones_like(a), a) + a * jnp.log1p(a)
 
 
 @jax.jit
 def _rising_remainder(c: Array, a: Array) -> Array:
-    """log Γ(c + a) − log Γ(c) − a·log(c + a) for a ≤ 1 ≤ c, with an error small beside `a`."""
+    """log Γ(c + a) − log Γ(c) − a·log(c + a) for a ≤ 1 ≤ c. The error is small relative to `a`."""
 
     def add(total: Array, node: tuple[Array, Array]) -> Array:
         return total + node[1] * stirling_error(c + node[0] * a, 1)

@@ -9,7 +9,7 @@ from jaxobj._special.elementary import exp, expm1
 from jaxobj._special.series import exp_minus_one
 
 LARGEST_EXPONENT = 80
-"""Derivatives stop at e to this power, since a zero weight cannot remove an infinite one."""
+"""Derivatives are capped at e to this power, since a zero weight cannot remove an infinite one."""
 
 
 def normalized_weights(logits: Array | None, probs: Array | None) -> Array:
@@ -40,7 +40,7 @@ def log_mix(each: Array, logits: Array | None, probs: Array | None, masses: bool
         ratios, value = divide(ratios, total), shift + jnp.log(total)
         shares, excess = weights * ratios, ratios - 1
     else:
-        # Shifted apart, neither a huge logit nor a far observation swamps the other's digits.
+        # Shift the two separately, so that a huge value of one does not round away the other.
         scores = logits - constant(logits).max(-1, keepdims=True)
         joint = jnp.where(present, scores + offsets, -jnp.inf)
         top = constant(joint).max(-1, keepdims=True)
@@ -59,16 +59,16 @@ def log_mix(each: Array, logits: Array | None, probs: Array | None, masses: bool
     else:
         in_weights = logits, _top_from_rest(excess, weights, 1)
     # Invalid weights have a NaN gradient. A component's own gradients say whether it is invalid.
-    live = finite | jnp.isnan(_sum(weights))
-    return with_slopes(value[..., 0], (each, shares), in_weights, where=live)
+    has_gradient = finite | jnp.isnan(_sum(weights))
+    return with_slopes(value[..., 0], (each, shares), in_weights, where=has_gradient)
 
 
 def _sum(x: Array) -> Array:
     return x.sum(-1, keepdims=True)
 
 
-def _top_from_rest(slopes: Array, weights: Array, scale: Array | int) -> Array:
-    """Takes the gradient of a weight near 1, which cancels, from Σ scale·slopes being 0."""
+def _top_from_rest(grads: Array, weights: Array, scale: Array | int) -> Array:
+    """The gradient for a weight near 1 cancels. So derive it from Σ scale·gradients = 0."""
     dominant = weights > 0.75
-    rest = _sum(jnp.where(dominant, 0, scale * slopes))
-    return jnp.where(dominant, -rest / jnp.where(dominant, scale, 1), slopes)
+    rest = _sum(jnp.where(dominant, 0, scale * grads))
+    return jnp.where(dominant, -rest / jnp.where(dominant, scale, 1), grads)

@@ -1,4 +1,4 @@
-"""Polynomials, cut to the precision of their argument."""
+"""Polynomial approximations, with as many terms as the argument's dtype needs."""
 
 import functools
 import math
@@ -35,7 +35,7 @@ def exp_minus_one(u: Array, exp_u: Array) -> Array:
 
 
 def exp_quotient(u: Array, start: int = 1) -> Array:
-    """`exp_tail` over its first power: by default (eᵘ − 1)/u."""
+    """`exp_tail` divided by u^start: by default (eᵘ − 1)/u."""
     stop = 16 if u.dtype == jnp.float64 else 9
     return polynomial([1 / math.factorial(k) for k in range(start, stop)], u)
 

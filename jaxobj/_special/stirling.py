@@ -1,7 +1,7 @@
-"""What is left of the gamma function once its large terms are taken out.
+"""The remainders of log Γ after the large terms of Stirling's formula are subtracted.
 
-`log k!` and `k log λ` both reach 2e9 at k = 1e8, and differ by about 10. Loader's saddle-point
-form (2000) cancels the large terms on paper, and leaves a deviance and the small remainders here.
+At k = 1e8, `log k!` and `k log λ` are both about 2e9, and differ by about 10. Loader's saddle-point
+form (2000) cancels the large terms algebraically. That leaves a deviance and these remainders.
 """
 
 import functools
@@ -20,7 +20,7 @@ from jaxobj._special.series import polynomial
 HALF_LOG_2PI = 0.5 * math.log(2 * math.pi)
 
 # 12x·stirling_error(x) for x ≥ 1, as a ratio of polynomials in 1/x². They interpolate it at
-# Chebyshev points of 1/x in (0, 1.1), and hold its first three derivatives to about 1e-6
+# Chebyshev points of 1/x in (0, 1.1), and match its first three derivatives to about 1e-6
 # (float32) and 1e-13 (float64).
 # fmt: off
 _RATIONAL = {
@@ -42,10 +42,17 @@ _RATIONAL = {
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def stirling_error(x: Array, order: int = 0) -> Array:
-    """log Γ(x) − [(x − ½)·log x − x + ½·log 2π] for x > 0, or its derivative of this order.
+    """The error of Stirling's formula: log Γ(x) − [(x − ½)·log x − x + ½·log 2π].
 
-    It falls as 1/(12x). Every order has a closed form, because the Hessian of a gamma KL needs the
-    fourth, and XLA takes minutes to compile what nested differentiation makes of it.
+    For a large x it is about 1/(12x). Every derivative has a closed form, because the Hessian of a
+    gamma KL needs the fourth, and XLA takes minutes to compile that from nested autodiff.
+
+    Args:
+        x: Positive floats, of any shape.
+        order: Which derivative to return, as a Python int. 0 is the function itself.
+
+    Returns:
+        An array with the shape of `x`.
     """
     small = x < 1
     one_step = (x + 0.5) * _log_step(x, order) + (order * _log_step(x, order - 1) if order else -1)
@@ -74,14 +81,14 @@ def factorial_remainder(k: Array) -> Array:
     return 0.5 * jnp.log1p(k) + _bounded_remainder(k)
 
 
-def factorial_slope(k: Array) -> Array:
+def remainder_derivative(k: Array) -> Array:
     """ψ(k + 1) − log k, the gradient of `factorial_remainder`. At 0 it is ψ(1) alone."""
     growth = jnp.log1p(reciprocal(jnp.where(k == 0, 1, k)))
     return jnp.where(k == 0, jnp.log1p(k), growth) - digamma_remainder(k + 1)
 
 
 def binomial_remainder(a: Array, b: Array) -> Array:
-    """The factorial remainders of `a` and `b`, less that of their sum. 0 if either is 0."""
+    """The factorial remainders of `a` and `b`, minus that of their sum. 0 if either is 0."""
     small, large = jnp.minimum(a, b), jnp.maximum(a, b)
     growth = 0.5 * jnp.log1p(small / (1 + large))
     growth += _bounded_remainder(a + b) - _bounded_remainder(large)

@@ -11,10 +11,13 @@ from jaxobj._special.exact import minus_product, rounded_here
 
 @jax.jit
 def mutual_information(table: Array, lost: Array | None) -> Array:
-    """The deviances of the entries from the product of the margins. `lost` is their rounding."""
+    """The sum of each entry's deviance from the product of the marginals.
+
+    `lost` is the rounding error of the entries.
+    """
     rows, columns, total = _margins(table)
     shares = rounded_here(divide(columns, total))
-    # A true residual has margins of 0, which takes the rounding of the table's back out.
+    # Exact residuals have marginals of 0. Enforcing that removes the marginals' rounding error.
     rough = constant(minus_product(table, rows, shares) + (0 if lost is None else lost))
     in_rows, in_columns, in_all = _margins(rough)
     residual = rough - in_rows * shares - rows / total * (in_columns - in_all * shares)
@@ -23,7 +26,7 @@ def mutual_information(table: Array, lost: Array | None) -> Array:
     expected = Magnitude(rows * shares, magnitude(rows).log + log_shares)
     u = log_ratio(expected, magnitude(table), -residual)
     accurate = deviance(table, expected.value, u).sum((-2, -1), keepdims=True) / total
-    # The first mass in an empty row is all of that row, and likewise for a column.
+    # In an empty row, the limit is that of an entry that makes up the whole row. Likewise columns.
     first = jnp.where(rows == 0, -log_shares, jnp.log(total) - magnitude(rows).log)
     pointwise = jnp.where(table == 0, jnp.where(rows * columns == 0, first, jnp.inf), -u)
     return _expectation(table, pointwise, accurate)
@@ -31,9 +34,9 @@ def mutual_information(table: Array, lost: Array | None) -> Array:
 
 @jax.jit
 def conditional_entropy(table: Array) -> Array:
-    """The mean surprise of a column, given its row."""
+    """The mean of −log p(column given row)."""
     rows = table.sum(-1, keepdims=True)
-    # An entry that is most of its row is known from the others.
+    # For an entry that is most of its row, row − entry cancels. So sum the other entries.
     most = table > 0.75 * rows
     others = jnp.where(most, jnp.where(most, 0, table).sum(-1, keepdims=True), rows - table)
     surprise = log_ratio(magnitude(rows), magnitude(table), others)
@@ -41,14 +44,17 @@ def conditional_entropy(table: Array) -> Array:
 
 
 def _expectation(table: Array, pointwise: Array, accurate: Array | None = None) -> Array:
-    """The mean of a pointwise quantity whose own changes average to 0. Infinite gradients are 0."""
+    """The mean of `pointwise` under the table. Infinite gradients are replaced by 0.
+
+    The gradient assumes that the derivative of `pointwise` has mean 0, as a log-probability's does.
+    """
     total, finite = _margins(table)[2], ~jnp.isinf(pointwise)
     pointwise = jnp.where(finite, pointwise, 0)
     mean = (divide(table, total) * pointwise).sum((-2, -1), keepdims=True)
     mean = mean if accurate is None else refined(mean, accurate)
-    slopes = jnp.where(finite, divide(pointwise - mean, total), 0)
+    grads = jnp.where(finite, divide(pointwise - mean, total), 0)
     # `with_slopes` sums over one axis, so each row carries its own part of the derivative.
-    carried = with_slopes(jnp.zeros_like(table[..., 0]), (table, slopes))
+    carried = with_slopes(jnp.zeros_like(table[..., 0]), (table, grads))
     return constant(mean[..., 0, 0]) + carried.sum(-1)
 
 

@@ -15,11 +15,16 @@ from jaxobj._special.exact import split
 from jaxobj._special.series import interpolated, log1p_of_fraction
 
 _ROOT_2PI = math.sqrt(2 * math.pi)
-_PIVOT = 4.0  # (t − 4)/(t + 4) maps [0, ∞) to [−1, 1), where Mills's ratio is nearly polynomial.
+_PIVOT = 4.0  # (t − 4)/(t + 4) maps [0, ∞) to [−1, 1), where the Mills ratio is nearly polynomial.
 
 
 class Tails(NamedTuple):
-    """log P(X ≤ x) and log P(X > x). Each is accurate, also where it is close to 0."""
+    """The logarithms of both tail probabilities. Each is accurate, also where it is close to 0.
+
+    Attributes:
+        below: log P(X ≤ x).
+        above: log P(X > x), of the same shape.
+    """
 
     below: Array
     above: Array
@@ -32,13 +37,16 @@ class Tails(NamedTuple):
         *,
         at_most_half: bool = False,
     ) -> "Tails":
-        """Both tails, given one: that below x where `lower` is True, and else that above.
+        """Both tails from one of them. The other is log(1 − exp(log_mass)).
 
         Args:
-            lower: Which tail is given.
-            log_mass: The logarithm of its probability.
+            lower: True where the given tail is P(X ≤ x), and False where it is P(X > x).
+            log_mass: The logarithm of the given tail's probability.
             mass: The probability, if it is known more accurately than exp(log_mass).
             at_most_half: Promises that the probability is at most ½, which saves work.
+
+        Returns:
+            `Tails` with the broadcast shape of the arguments.
         """
         mass = exp(log_mass) if mass is None else refined(exp(log_mass), mass)
         if at_most_half:
@@ -52,9 +60,17 @@ class Tails(NamedTuple):
         return Tails(jnp.where(lower, log_mass, other), jnp.where(lower, other, log_mass))
 
     def at_ends(self, x: Array, before: Array, after: Array) -> "Tails":
-        """The tails, but exact where `x` is before or after the support, and NaN where it is NaN.
+        """Sets the exact values for points outside the support.
 
-        They must have been computed with a harmless stand-in for such an `x`.
+        The tails must have been computed with a safe value in place of such points.
+
+        Args:
+            x: The points.
+            before: True where P(X ≤ x) is 0.
+            after: True where P(X > x) is 0.
+
+        Returns:
+            `Tails` of the broadcast shape, which are NaN where `x` is NaN.
         """
 
         def end(tail: Array, first: float, last: float) -> Array:
@@ -66,36 +82,45 @@ class Tails(NamedTuple):
 
 
 class Level(NamedTuple):
-    """A quantile's level, held as its smaller tail, so that a level close to 1 is not rounded."""
+    """A quantile's level p, stored as min(p, 1 − p), so that a level close to 1 is not rounded."""
 
     lower: Array
-    """Whether that is the tail below the quantile."""
+    """True where `mass` is p, the probability below the quantile."""
     mass: Array
-    """Its probability, which may have underflowed."""
+    """min(p, 1 − p), which may have underflowed."""
     log_mass: Array
+    """The logarithm of `mass`."""
 
     @staticmethod
     def of(probability: Array) -> "Level":
-        """The level at which the distribution function is `probability`."""
+        """Returns the `Level` for each entry of `probability`."""
         lower = probability <= 0.5
         mass = jnp.where(lower, probability, 1 - probability)
         return Level(lower, mass, jnp.log(mass))
 
     @staticmethod
     def random(key: Array, shape: Shape, dtype: np.dtype) -> "Level":
-        """Uniform levels, which are never 0 or 1."""
+        """Returns uniform random levels of this shape, which are never 0 or 1."""
         half_step = float(jnp.finfo(dtype).epsneg)
         return Level.of(jax.random.uniform(key, shape, dtype) + half_step)
 
     def tails(self) -> Tails:
-        """The logarithms of the level, and of 1 less the level."""
+        """Returns log p and log(1 − p), as `Tails` with the shape of the level."""
         other = jnp.where(self.mass == 0.5, self.log_mass, 0)
         found = Tails.from_one(self.lower, self.log_mass, self.mass, at_most_half=True)
         return Tails(*(refined(tail, jnp.where(other == 0, tail, other)) for tail in found))
 
 
 def normal_log_cdf(z: Array, lost: Array) -> Array:
-    """log Φ(z + lost), where `lost` is the rounding error of z, which e^(−z²/2) would magnify."""
+    """log Φ(z + lost), where Φ is the standard normal's distribution function.
+
+    Args:
+        z: Floats, of any shape.
+        lost: The rounding error of `z`, which e^(−z²/2) would magnify. Pass zeros if it is unknown.
+
+    Returns:
+        An array with the shape of `z`, accurate in both tails.
+    """
     lower = z < 0
     t = jnp.where(lower, -z, z)
     high, low = split(jax.lax.stop_gradient(z))
@@ -105,23 +130,37 @@ def normal_log_cdf(z: Array, lost: Array) -> Array:
     density = exp(-jnp.where(t < 100, half_square, 5e3)) / _ROOT_2PI
     beyond = density * scaled * inverse
     # One quotient serves as the derivative on either side.
-    slope = divide(jnp.where(lower, t + _PIVOT, density), jnp.where(lower, scaled, 1 - beyond))
+    grad = divide(jnp.where(lower, t + _PIVOT, density), jnp.where(lower, scaled, 1 - beyond))
     value = jnp.where(
         lower,
         jnp.log(scaled * inverse / _ROOT_2PI) - half_square,
-        -log1p_of_fraction(slope * scaled * inverse),
+        -log1p_of_fraction(grad * scaled * inverse),
     )
-    return with_slopes(value, (z, slope), where=value != -jnp.inf)
+    return with_slopes(value, (z, grad), where=value != -jnp.inf)
 
 
 def mills_ratio(t: Array) -> Array:
-    """(1 − Φ(t))/φ(t) for t ≥ 0: the standard normal's tail over its density."""
+    """The Mills ratio (1 − Φ(t))/φ(t): the standard normal's upper tail divided by its density.
+
+    Args:
+        t: Non-negative floats, of any shape.
+
+    Returns:
+        An array with the shape of `t`.
+    """
     scaled, inverse = _mills_factors(t)
     return scaled * inverse
 
 
 def normal_quantile(level: Level) -> Array:
-    """The quantile of the standard normal, also at a level that underflows."""
+    """The standard normal's quantile Φ⁻¹(p), also where p underflows.
+
+    Args:
+        level: The level p, such as `Level.of(p)`.
+
+    Returns:
+        An array with the shape of the level.
+    """
     depth = _normal_depth(level.mass, level.log_mass)
     return depth * jnp.where(level.lower, -1, 1).astype(depth.dtype)
 
@@ -129,7 +168,7 @@ def normal_quantile(level: Level) -> Array:
 @jax.custom_jvp
 def _normal_depth(mass: Array, log_mass: Array) -> Array:
     """The t at which 1 − Φ(t) is the mass."""
-    # In a tail, Halley's method on log(1 − Φ) from its asymptote is soon exact to rounding.
+    # In a tail, use Halley's method on log(1 − Φ). From the asymptote it needs one or two steps.
     t = jnp.sqrt(-2 * log_mass - jnp.log(-4 * math.pi * log_mass))
     for _ in range(2 if t.dtype == jnp.float64 else 1):
         ratio = mills_ratio(t)

@@ -1,1 +1,1 @@
-"""Distributions, one family a file: its log-probability, entropy and KL together."""
+"""Distributions. Each family has one file, with its log-probability, entropy and KL."""

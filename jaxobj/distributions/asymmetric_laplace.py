@@ -108,8 +108,8 @@ def _kl_divergence(p: AsymmetricLaplace, q: AsymmetricLaplace) -> Array:
     mirrored = q.loc < p.loc
     shift = jnp.where(mirrored, p.loc - q.loc, q.loc - p.loc)
     rate, beyond = jnp.where(mirrored, 1 - a, a), jnp.where(mirrored, a, 1 - a)
-    reach = divide(own.value, rate)
-    t = divide(shift, reach)
-    near = shift * jnp.where(mirrored, b - a, a - b) + beyond * reach * exp_excess(-t)
-    far = shift * jnp.where(mirrored, b, 1 - b) + beyond * reach * expm1(-t)
+    tail_scale = divide(own.value, rate)
+    t = divide(shift, tail_scale)
+    near = shift * jnp.where(mirrored, b - a, a - b) + beyond * tail_scale * exp_excess(-t)
+    far = shift * jnp.where(mirrored, b, 1 - b) + beyond * tail_scale * expm1(-t)
     return value + divide(jnp.where(t < 1, near, far), other.value)

@@ -27,9 +27,14 @@ _TAIL_METHODS = ("log_cdf", "log_survival")
 
 
 class Kink(NamedTuple):
-    """A corner in a negative log-density, which lets a solver handle it exactly.
+    """A corner in a negative log-density. Declaring it lets a solver handle it exactly.
 
     −log_prob(x) is below·max(loc − x, 0) + above·max(x − loc, 0), plus a smooth function.
+
+    Attributes:
+        loc: The position of the corner.
+        below: The cost per unit of distance below `loc`.
+        above: The cost per unit of distance above `loc`. All three broadcast with `x`.
     """
 
     loc: Array
@@ -43,33 +48,36 @@ class Kink(NamedTuple):
 
 
 class Distribution(Value, abc.ABC):
-    """A batch of distributions of one family: an immutable pytree of its parameters.
+    """A batch of distributions of one family, as an immutable pytree of its parameters.
 
-    A family sets its parameters as attributes in `__init__`, and implements `log_density`. Its
-    entropy, cross-entropy and KL are registered with `jaxobj.extend`.
+    Parameters broadcast together to `batch_shape`, and the result must be the shape of one of them.
+    One observation has the shape `event_shape`, which is `()` for a scalar family.
 
-    The built-in families have the properties `mean`, `variance` and `mode` where those exist. They
-    have the shape of one draw, and are NaN for parameters at which they do not exist. A parameter
-    can be read in each of its forms, whichever it was given in.
+    The built-in families have the properties `mean`, `variance` and `mode` where those exist. These
+    have the shape `batch_shape + event_shape`, and are NaN for parameters where they do not exist.
+    You can read a parameter in either form, such as `scale` or `log_scale`, whichever you passed.
+
+    To write a family, set its parameters as attributes in `__init__`, and implement `log_density`.
+    Register its entropy, cross-entropy and KL with `jaxobj.extend`.
     """
 
     event_ndims: Mapping[str, int] = {}
-    """For each parameter, the number of axes that one distribution's has; 0 if left out.
+    """For each parameter, how many last axes belong to a single distribution. The default is 0.
 
-    The axes before those are the batch. A parameter may itself be a distribution, and the number
-    then counts its batch axes.
+    The axes before those are the batch. If a parameter is itself a distribution, the number counts
+    that distribution's batch axes.
     """
 
     discrete: bool | None = None
-    """Whether `log_prob` is the logarithm of a mass, not of a density; `None` if not declared."""
+    """True if `log_prob` is a log-mass, False if it is a log-density, `None` if not declared."""
 
     cheap_density = False
-    """Set this if `log_density` is a few operations, for which no change of layout would pay."""
+    """Set this if `log_density` is so cheap that reshaping the batch would not make it faster."""
 
-    _has_wide_rows = False  # Its formulas are row kernels, of any batch axes.
+    _has_wide_rows = False  # Its formulas are row kernels, which accept any batch axes.
     _built_ranks: tuple[tuple[str, int], ...] = ()
 
-    __slots__ = ("_pandas",)  # A slot is no part of the pytree.
+    __slots__ = ("_pandas",)  # A slot is not part of the pytree.
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self)
@@ -100,8 +108,8 @@ class Distribution(Value, abc.ABC):
         """The log-probability of each observation, with no constant dropped.
 
         Args:
-            x: Observations of shape `(..., *event_shape)`. Their leading axes broadcast with the
-                batch, to the shape of one of the two.
+            x: Observations of shape `(..., *event_shape)`. The leading axes must broadcast to
+                `batch_shape`, or `batch_shape` must broadcast to them.
 
         Returns:
             One value for each observation: the logarithm of a probability for a discrete family,
@@ -111,7 +119,7 @@ class Distribution(Value, abc.ABC):
         return reported(self, x, lambda x: self._at(x, "log_density"))
 
     def log_cdf(self, x: ArrayLike) -> Array:
-        """log P(X ≤ x), for a distribution of single numbers.
+        """log P(X ≤ x), for a scalar distribution.
 
         It is accurate in both tails, also where the probability underflows or rounds to 1.
 
@@ -129,7 +137,13 @@ class Distribution(Value, abc.ABC):
         return self.require_tails("log_cdf")._at(x, "_log_cdf")
 
     def log_survival(self, x: ArrayLike) -> Array:
-        """log P(X > x), with the arguments and the accuracy of `log_cdf`.
+        """log P(X > x), for a scalar distribution. It is as accurate as `log_cdf`.
+
+        Args:
+            x: Points that broadcast with the batch. They may be infinite.
+
+        Returns:
+            An array of the common shape. Where it is −inf, or `x` is NaN, its gradient is 0.
 
         Examples:
             >>> from jaxobj import Gamma
@@ -166,7 +180,7 @@ class Distribution(Value, abc.ABC):
         return _evaluate(self, "log_mass_between", *ends)
 
     def quantile(self, level: ArrayLike) -> Array:
-        """The least x at which P(X ≤ x) reaches the level. Levels 0 and 1 give the support's ends.
+        """The smallest x with P(X ≤ x) ≥ level. Levels 0 and 1 give the ends of the support.
 
         Args:
             level: Probabilities that broadcast with the batch.
@@ -203,8 +217,8 @@ class Distribution(Value, abc.ABC):
     ) -> tuple[Array, Array]:
         """The draws of `sample`, and the log-probability that each had before it was rounded.
 
-        Use it to estimate an entropy or a KL. `log_prob` sees only the rounded draw, which is
-        wrong where that has underflowed or saturated, as for a sparse `Beta` or a `TanhNormal`.
+        Use it to estimate an entropy or a KL. `log_prob` sees only the rounded draw. That gives the
+        wrong value if the draw underflowed or saturated, as for a sparse `Beta` or a `TanhNormal`.
 
         Args:
             key: A random key.
@@ -224,13 +238,26 @@ class Distribution(Value, abc.ABC):
 
     @abc.abstractmethod
     def log_density(self, x: Array) -> Array:
-        """The formula behind `log_prob`, which checks `x`, and compiles this on `aligned` inputs.
+        """The formula for `log_prob`, which checks `x` and then calls this under `jit`.
 
-        Integer observations stay integers, so that none is rounded.
+        Args:
+            x: Observations, with the same number of batch axes and the same float dtype as the
+                parameters (see `aligned`). Integers stay integers, so that they are not rounded.
+
+        Returns:
+            The log-probability of each observation, with the broadcast batch shape.
         """
 
     def draw(self, key: Array, shape: Shape) -> Array:
-        """The sampler behind `sample`. The parameters are `aligned`, and broadcast to `shape`."""
+        """The sampler that `sample` calls.
+
+        Args:
+            key: A random key.
+            shape: The sample axes followed by the batch axes. The parameters broadcast to it.
+
+        Returns:
+            An array of shape `shape + event_shape`.
+        """
         if self._overrides("exact_draw"):
             return self.exact_draw(key, shape)[0]
         if not self._overrides("sample"):
@@ -243,20 +270,26 @@ class Distribution(Value, abc.ABC):
         return jnp.moveaxis(draws, tuple(range(len(grown))), grown)
 
     def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:
-        """The draws, and then any arrays of their shape that hold what rounding has lost.
+        """Like `draw`, for a family whose draws can underflow or saturate. Implement only one.
 
-        A family whose draws can underflow or saturate implements this in place of `draw`.
+        Returns:
+            A tuple of arrays of one shape: the draws, and then any arrays that keep the information
+            lost to rounding, such as the logarithms of the draws.
         """
         return (self.draw(key, shape),)
 
     def exact_log_density(self, *draw: Array) -> Array:
-        """The log-density of a result of `exact_draw`, which may have had other parameters."""
+        """Returns the log-density of a result of `exact_draw`, possibly from other parameters."""
         return self.log_density(draw[0])
 
     def log_tails(self, x: Array) -> Tails:
-        """The formula behind `log_cdf` and `log_survival`, on inputs as for `log_density`.
+        """The formula for `log_cdf` and `log_survival`. A family may implement those two instead.
 
-        A family may implement those two methods instead.
+        Args:
+            x: Points, prepared as for `log_density`.
+
+        Returns:
+            log P(X ≤ x) and log P(X > x), each with the broadcast batch shape.
         """
         x = self._as_float(x)
         point = jnp.where(jnp.isfinite(x), jnp.floor(x) if self.discrete else x, 1)
@@ -267,18 +300,22 @@ class Distribution(Value, abc.ABC):
         return tails.at_ends(x, x == -jnp.inf, x == jnp.inf)
 
     def log_mass_between(self, lower: Array, upper: Array) -> Array:
-        """The formula behind `log_prob_between`. The default uses the tails and the density."""
+        """Returns log P(lower < X ≤ upper), for inputs prepared as for `log_density`.
+
+        This is the formula for `log_prob_between`. The default uses the tails and the density.
+        """
         return log_mass_between(self, lower, upper)
 
     def log_density_within(self, x: Array, lower: Array, upper: Array, plain: Array) -> Array:
-        """The log-density given lower < X ≤ upper, where a family can improve on the `plain` one.
+        """Returns the log-density of `x` given lower < X ≤ upper, for `Truncated`.
 
-        That is a difference of two logarithms, which are large if the bounds are far in a tail.
+        The default is `plain`, which is log p(x) − log P(lower < X ≤ upper). Its two terms cancel
+        if the bounds are far into a tail, so override this if the family has a better formula.
         """
         return plain
 
     def inverse_cdf(self, level: Level) -> Array:
-        """The formula behind `quantile`, strictly between 0 and 1. The default finds a root."""
+        """Returns the quantiles at levels strictly between 0 and 1. The default finds a root."""
         return solve_quantile(self, level)
 
     @property
@@ -287,7 +324,7 @@ class Distribution(Value, abc.ABC):
         return not self.event_shape and any(map(self._overrides, ("log_tails", *_TAIL_METHODS)))
 
     def require_tails(self, user: str) -> Self:
-        """Raises unless this `has_tails`. `user` names what needs them."""
+        """Returns `self` if it `has_tails`, and else raises an error that names `user`."""
         if not self.has_tails:
             inner = [x for x in self._parameters().values() if isinstance(x, Distribution)]
             name = " of ".join(type(x).__name__ for x in (self, *inner))
@@ -305,7 +342,7 @@ class Distribution(Value, abc.ABC):
 
     @property
     def point_masses(self) -> tuple[Array | float, ...]:
-        """The points at which a family that is otherwise a density scores a probability."""
+        """The points at which a continuous family has a probability mass."""
         return ()
 
     @property
@@ -319,11 +356,14 @@ class Distribution(Value, abc.ABC):
         return () if self.kink is None else (self.kink.loc,)
 
     def fisher_form(self) -> Callable[[Self], Array] | None:
-        """KL(self‖self + change) to second order, if that is much cheaper than the KL's Hessian."""
+        """Returns the function change ↦ KL(self‖self + change) to second order, or `None`.
+
+        Override this if it is much cheaper than the KL's Hessian, or if the family has no KL.
+        """
         return None
 
     def check_observation(self, shape: Shape) -> None:
-        """Raises unless observations of this shape can be scored."""
+        """Raises unless `log_prob` accepts observations of this shape."""
         check_observation(self, shape)
 
     def check_pair(self, q: "Distribution") -> None:
@@ -338,10 +378,14 @@ class Distribution(Value, abc.ABC):
         common_shape({"p's batch": self.batch_shape, "q's batch": q.batch_shape})
 
     def aligned(self, dtype: np.dtype | None = None, rank: int | None = None) -> Self:
-        """The same distributions, with their parameters ready for arithmetic.
+        """Prepares the parameters for arithmetic with each other.
 
-        Floats have the `dtype`, and every parameter has `rank` batch axes. By default those are
-        the working dtype, float32 at least, and the batch's own rank.
+        Args:
+            dtype: The dtype for float parameters. By default, their common dtype, at least float32.
+            rank: The number of batch axes for every parameter. By default, that of `batch_shape`.
+
+        Returns:
+            The same distributions, with the parameters cast and given leading axes of size 1.
         """
         dtype, shapes = dtype or working_dtype(self), self._batch_shapes()
         own_rank, added = max(map(len, shapes.values()), default=0), self._added_axes()
@@ -360,15 +404,15 @@ class Distribution(Value, abc.ABC):
         return self._replace({name: align(name, x) for name, x in self._parameters().items()})
 
     def store(self, **parameters: Any) -> None:
-        """Sets parameters whose names are also those of properties. One not given is `None`."""
+        """Sets parameters that have a property of the same name. Pass `None` for an unused form."""
         vars(self).update(parameters)
 
     def given(self, name: str) -> Any:
-        """A parameter as `store` got it, or `None` if it came in another form."""
+        """Returns a parameter as `store` received it, or `None` if it was given in another form."""
         return vars(self)[name]
 
     def read(self, name: str, otherwise: Callable[[Self], Array]) -> Array:
-        """A parameter as it was given, or else `otherwise(self)`, in the working dtype."""
+        """Returns a parameter as it was given, or else `otherwise(self)` in float32 or wider."""
         given = self.given(name)
         return otherwise(jax.tree.map(promote, self)) if given is None else given
 
@@ -432,9 +476,9 @@ class Distribution(Value, abc.ABC):
         return {name: batch(name, x) for name, x in self._parameters().items()}
 
     def _added_axes(self) -> dict[str, int]:
-        """How many axes `vmap`, `scan` or stacking has put in front of each short parameter.
+        """How many leading axes `vmap`, `scan` or stacking has added to each lower-rank parameter.
 
-        Those stay in front, where broadcasting would pair them with another parameter's last.
+        They must stay in front. Broadcasting would match them with another parameter's last axes.
         """
         shapes = self._batch_shapes() if self._built_ranks else {}
         added = {name: len(shapes.get(name, ())) - rank for name, rank in self._built_ranks}
@@ -490,9 +534,17 @@ def check_observation(q: Any, shape: Shape) -> None:
 
 
 def on_support(log_prob: Array, inside: Array, missing: Array) -> Array:
-    """−inf outside the support, and NaN for a missing observation or an invalid parameter.
+    """Sets the log-probability of observations that are outside the support or missing.
 
-    `log_prob` must have been computed with a harmless stand-in for such observations.
+    Args:
+        log_prob: Your formula's result. Compute it with a safe value in place of such observations,
+            so that its gradient is finite.
+        inside: True where the observation is in the support.
+        missing: True where the observation is NaN. The three arguments broadcast together.
+
+    Returns:
+        `log_prob` where `inside` is True. Elsewhere it is −inf, or NaN if the observation is
+        missing or `log_prob` is NaN. The shape is the broadcast shape.
     """
     outside = jnp.where(missing | jnp.isnan(log_prob), jnp.nan, -jnp.inf).astype(log_prob.dtype)
     return jnp.where(inside, log_prob, outside)
@@ -504,13 +556,28 @@ def flat_unless_finite(log_prob: Array) -> Array:
 
 
 def unless_invalid(value: Array, *parameters: Array) -> Array:
-    """`value`, but NaN wherever one of the parameters is."""
+    """Makes a result NaN for invalid parameters, even if its formula does not use them.
+
+    Args:
+        value: The result.
+        *parameters: One or more arrays that broadcast with `value`.
+
+    Returns:
+        `value` with the broadcast shape, and NaN wherever any of the parameters is NaN.
+    """
     invalid = functools.reduce(jnp.logical_or, map(jnp.isnan, parameters))
     return jnp.where(invalid, jnp.nan, value)
 
 
 def statistic(formula: Callable[[_Family], Array]) -> Callable[[_Family], Array]:
-    """Compiles a formula in `aligned` parameters, and gives its result the shape of one draw."""
+    """A decorator for the formula of a property such as `mean`. Put it under `@property`.
+
+    Args:
+        formula: A method that takes only `self`, whose parameters will be `aligned`.
+
+    Returns:
+        The compiled method, whose result is broadcast to `batch_shape + event_shape`.
+    """
 
     @jax.jit
     def compute(q: _Family) -> Array:
@@ -544,7 +611,7 @@ def direct_unless_close(direct: Array, entropy: Array, kl: Array) -> Array:
 
 
 def _checking_shapes(init: Callable[..., None]) -> Any:
-    """Ends a family's `__init__` with a check of its shapes, and a note of the short ones."""
+    """Wraps a family's `__init__` to check its shapes, and record its lower-rank parameters."""
 
     @functools.wraps(init)
     def checked(self: Distribution, *args: Any, **kwargs: Any) -> None:

@@ -29,7 +29,10 @@ from jaxobj.distributions.registry import register_cross_entropy, register_entro
 
 
 class Beta(Distribution):
-    """A proportion, with density ∝ x^(concentration1 − 1)·(1 − x)^(concentration0 − 1).
+    """A distribution over proportions between 0 and 1.
+
+    With a = concentration1 and b = concentration0,
+    log_prob(x) = (a − 1)·log(x) + (b − 1)·log(1 − x) − log B(a, b).
 
     For a regression with mean μ and precision φ, use `Beta(μ * φ, (1 - μ) * φ)`.
 

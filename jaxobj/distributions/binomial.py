@@ -13,7 +13,7 @@ from jaxobj._special.deviance import Magnitude, deviance, given_magnitude, log_r
 from jaxobj._special.elementary import smaller
 from jaxobj._special.exact import Pair, as_pair, difference, exp_pair
 from jaxobj._special.incomplete import beta_tails
-from jaxobj._special.stirling import binomial_remainder, factorial_slope
+from jaxobj._special.stirling import binomial_remainder, remainder_derivative
 from jaxobj._special.tails import Level, Tails
 from jaxobj.distributions.base import Distribution, on_support, statistic
 from jaxobj.distributions.bernoulli import Trials
@@ -43,9 +43,9 @@ class Binomial(Trials):
         self, trials: ArrayLike, *, logits: ArrayLike | None = None, probs: ArrayLike | None = None
     ) -> None:
         rounded, exact = NON_NEGATIVE.parameter(trials, "trials"), as_exact(trials, "trials")
-        # A Python number stays one, so that a KL can compare two of them while tracing.
+        # A Python number is kept as one, so that a KL can compare two of them while tracing.
         self.trials = float(trials) if isinstance(trials, int | float | np.integer) else rounded
-        # Leaves are floats, so that they can be differentiated. This is what float32 drops.
+        # Leaves must be floats to be differentiable. `lost` is their rounding error in float32.
         lost = as_pair(exact, np.dtype("float32")).low.astype(int)
         self._lost = None if is_float(exact) else as_float(lost, "trials")
         super().__init__(logits=logits, probs=probs)
@@ -58,7 +58,7 @@ class Binomial(Trials):
     def log_density(self, x: Array) -> Array:
         p, trials = self._coin, self._trials()
         wins, inside = as_counts(x, trials.high.dtype)
-        # Trials are data, and padded with it: bad ones give NaN, but no NaN gradient.
+        # Trials are data, so they may hold padding. Invalid ones give NaN, but a finite gradient.
         known = NON_NEGATIVE.contains(trials.high)
         inside &= known & (trials.minus(wins).high >= 0)
         trials, wins = (Pair(*(jnp.where(inside, part, 0) for part in x)) for x in (trials, wins))
@@ -71,16 +71,16 @@ class Binomial(Trials):
             mean = Magnitude(n.value * chance.value, n.log + chance.log)
             u = log_ratio(mean, magnitude(count), -excess)
             log_mean = jnp.where(mean.value == 0, 0, mean.log)
-            slope = jnp.where(count == 0, log_mean, u) - factorial_slope(count)
-            return deviance(count, mean.value, u), slope
+            grad = jnp.where(count == 0, log_mean, u) - remainder_derivative(count)
+            return deviance(count, mean.value, u), grad
 
-        win_deviance, win_slope = side(k, p.success, residual)
-        loss_deviance, loss_slope = side(rest, p.failure, -residual)
+        win_deviance, win_grad = side(k, p.success, residual)
+        loss_deviance, loss_grad = side(rest, p.failure, -residual)
         log_prob = with_slopes(
             -win_deviance - loss_deviance - binomial_remainder(k, rest) + 0 * p.success.value,
             (p.parameter, p.score(k, rest, residual)),
-            (k, win_slope - loss_slope),
-            (n.value, loss_slope + factorial_slope(n.value)),
+            (k, win_grad - loss_grad),
+            (n.value, loss_grad + remainder_derivative(n.value)),
             where=~p.rules_out(k, rest),
         )
         return on_support(log_prob, inside, jnp.isnan(x) | ~known)
@@ -146,7 +146,7 @@ class Binomial(Trials):
         return smaller(jnp.floor((n + 1) * self._coin.success.value), self._most())
 
     def _most(self) -> Array:
-        """The greatest float that does not exceed the trials, which rounding may."""
+        """The largest float that does not exceed the trials. The nearest float might."""
         high, low = constant(self._trials())
         return jnp.where(low < 0, jnp.nextafter(high, 0), high)
 

@@ -1,4 +1,4 @@
-"""What a censored and a truncated distribution share: another one, and two bounds."""
+"""The base class of `Censored` and `Truncated`: an inner distribution, and two bounds."""
 
 from typing import Any
 

@@ -10,20 +10,22 @@ from jaxobj.distributions.bounded import Bounded
 
 
 class Censored(Bounded):
-    """A draw from `q`, clipped to the bounds. At or past a bound it scores the tail's whole mass.
+    """A draw from `q`, clipped to the bounds. Each bound gets the probability of the tail past it.
 
-    So `log_prob` is log P(X ≤ lower) at the lower bound, log P(X ≥ upper) at the upper one, and
-    q's own between them. The bounds do not say that a value lies between them: for such
-    interval-censored data use `q.log_prob_between(lower, upper)`. If values past a bound are
-    missing from the data altogether, use `Truncated`.
+    `log_prob(x)` is log P(X ≤ lower) for x ≤ lower, log P(X ≥ upper) for x ≥ upper, and
+    `q.log_prob(x)` in between.
 
-    The bounds may differ by row, and be infinite. For survival times pass
-    `upper=jnp.where(ended, jnp.inf, time)`. A row whose `lower` is not below its `upper` is NaN.
+    If you know only that a value lies between two numbers (interval censoring), use
+    `q.log_prob_between(lower, upper)` instead. If values beyond a bound are missing from the data
+    altogether, use `Truncated`.
+
+    The bounds broadcast with q's batch, and may be infinite. For survival times pass
+    `upper=jnp.where(ended, jnp.inf, time)`. A row whose `lower` is not below its `upper` gives NaN.
 
     Args:
-        q: A distribution of single numbers that has a `log_cdf`.
-        lower: The bound below which values are not seen.
-        upper: The bound above which they are not.
+        q: A scalar distribution that has a `log_cdf`.
+        lower: Values below this bound are recorded as the bound.
+        upper: Values above this bound are recorded as the bound.
 
     Examples:
         >>> from jaxobj import Normal
@@ -65,7 +67,7 @@ class Censored(Bounded):
         x, (lower, upper) = self._as_float(given), self._bounds()
         below, above = x <= lower, x >= upper
         point = jnp.where(below, lower, jnp.where(above, just_below(self.q, upper), x))
-        # One finite point serves every branch, so that the unused ones have finite gradients.
+        # Use one finite point for every branch, so that the unused ones have finite gradients.
         known = ~jnp.isnan(x) & (lower < upper)
         inside = known & jnp.isfinite(point)
         point = jnp.where(inside, point, 1)

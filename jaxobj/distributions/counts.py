@@ -30,7 +30,10 @@ def next_count(x: Array, dtype: np.dtype) -> tuple[Pair, Array]:
 
 
 def with_zero_mean(tails: Tails, x: Array, mean: Array | None) -> Tails:
-    """At a mean of 0, log P(X ≤ 0) is 0 and still has the gradient −1 in a `mean` that is given."""
+    """Corrects the gradient at a mean of 0: there log P(X ≤ 0) is 0, with derivative −1.
+
+    `mean` is `None` if the parameter was given as a logarithm, which needs no correction.
+    """
     if mean is None:
         return tails
     return tails._replace(below=jnp.where((mean == 0) & (x >= 0) & (x < 1), 0 - mean, tails.below))
@@ -46,15 +49,15 @@ def count_residual(count: Pair, mean: Magnitude) -> Array:
 
 
 def count_entropy(odds: Magnitude, trials: Array | None = None) -> Array:
-    """The entropy of a binomial with odds of at most 1, or with no `trials` of a Poisson.
+    """The entropy of a binomial whose odds are at most 1, or of a Poisson if `trials` is `None`.
 
-    A Poisson's rate stands for the odds.
+    For a Poisson, pass the rate as `odds`.
     """
     chance, variance = 0.0, odds
     if trials is not None:
         chance = odds.value / (1 + odds.value)
         variance = magnitude(trials * chance * (1 - chance))
-    # Past `wide` the series is exact to rounding. Up to there, so many steps cover the tails.
+    # Above a variance of `wide` the series is exact to rounding. Below it, `steps` terms suffice.
     wide, steps = (1e4, 900) if odds.value.dtype == jnp.float64 else (40, 46)
     narrow = ~(variance.value > wide)
     small = exp(jnp.where(narrow, odds.log, -jnp.inf)) if odds.given_as_log else odds.value
@@ -67,11 +70,11 @@ def count_entropy(odds: Magnitude, trials: Array | None = None) -> Array:
 
 
 def _walk_from_mode(odds: Array, log_odds: Array, trials: Array | None, steps: int) -> Array:
-    """The entropy, from each count's mass over the mode's. No term of it is negative."""
+    """The entropy, from each count's probability relative to the mode's. No term is negative."""
     mode = jnp.floor(constant(odds if trials is None else (trials + 1) * (odds / (1 + odds))))
 
     def growth(count: Array) -> Array:
-        """count times its mass, over the mass of the count below."""
+        """count·P(count) / P(count − 1)."""
         return odds if trials is None else odds * (trials - (count - 1))
 
     def step(state: tuple, distance: Array) -> tuple[tuple, None]:

@@ -1,7 +1,7 @@
 """The Dirichlet distribution.
 
-Below, g(a) = log Γ(a) − a·log a + a. With the large terms of log Γ taken out, what is left of a
-density or a KL is deviances and differences of g.
+Below, g(a) = log Γ(a) − a·log a + a. After the large terms of log Γ cancel algebraically, a density
+or a KL consists of deviances and differences of g.
 """
 
 from typing import NamedTuple
@@ -18,9 +18,9 @@ from jaxobj._kernels.platform import map_entries
 from jaxobj._special import draws
 from jaxobj._special.convexity import (
     curvature,
+    derivative_change,
+    derivative_gap,
     shape_divergence,
-    slope_change,
-    slope_gap,
     trailing_rule,
 )
 from jaxobj._special.deviance import Magnitude, deviance, log_ratio, magnitude
@@ -35,12 +35,14 @@ _ROUNDING = 0.01  # Shares held in bfloat16, or printed to three places, can mis
 
 
 class Dirichlet(Distribution):
-    """Shares that add up to 1, on the last axis, with density ∝ Π x^(concentration − 1).
+    """A distribution over vectors of shares that add up to 1.
 
-    Shares that miss 1 by rounding are normalised. Beyond 1% they are outside the support.
+    With a the concentration, log_prob(x) = Σ (aᵢ − 1)·log xᵢ + log Γ(Σ aᵢ) − Σ log Γ(aᵢ).
+
+    Shares whose sum is within 1% of 1 are normalised. Others are outside the support.
 
     Args:
-        concentration: A pseudo-count for each share.
+        concentration: A pseudo-count for each share, of shape (..., k) with k ≥ 2.
 
     Examples:
         >>> print(f"{Dirichlet([1e7, 1e7, 2e7]).log_prob([0.25, 0.25, 0.5]):.4f}")
@@ -68,10 +70,10 @@ class Dirichlet(Distribution):
         x = jnp.where(inside[..., None], given, 1 / a.shape[-1])
         shares, total = x / constant(_sum(x)), _sum(a)
         shares = refined(shares, jnp.where(shares == 0, x, shares))  # The quotient may underflow.
-        values, slopes = map_entries(share_terms, a, total, shares, _residuals(a, x))
+        values, grads = map_entries(share_terms, a, total, shares, _residuals(a, x))
         value = add_terms(stored(values).sum(-1) + gamma_remainder(total)[..., 0], total[..., 0])
         finite = ~((x == 0) & (a != 1)).any(-1, keepdims=True) | jnp.isnan(total)
-        terms = (a, slopes), (x, divide_or_zero(a - 1, x))
+        terms = (a, grads), (x, divide_or_zero(a - 1, x))
         log_prob = with_slopes(value, *terms, where=finite)
         return on_support(log_prob, inside, jnp.isnan(given).any(-1))
 
@@ -116,14 +118,14 @@ class Dirichlet(Distribution):
 def share_terms(a: Array, total: Array, x: Array, residual: Array) -> tuple[Array, Array]:
     """One share's part of the log-density, and the log-density's gradient in its concentration.
 
-    `residual` is a − total·x, accurately. The log-density is the parts and g(total).
+    `residual` is an accurate a − total·x. The log-density is the sum of the parts, plus g(total).
     """
     own, share, log_total = magnitude(a), magnitude(x), jnp.log(total)
     u = log_ratio(Magnitude(total * x, log_total + share.log), own, -residual)
     direct = times(a - 1, share.log) + a * (log_total - own.log) + residual
     value = jnp.where((a < 2) | (x == 0), direct, -deviance(a, total * x, u) - share.log)
-    slope = u + (digamma_remainder(a) - digamma_remainder(total))
-    return value - gamma_remainder(a), jnp.where(x == 0, 0, slope)
+    grad = u + (digamma_remainder(a) - digamma_remainder(total))
+    return value - gamma_remainder(a), jnp.where(x == 0, 0, grad)
 
 
 def add_terms(value: Array, total: Array) -> Array:
@@ -138,37 +140,37 @@ def dirichlet_entropy(p: Dirichlet) -> Array:
     total, size = _sum(a), a.shape[-1]
     each = gamma_remainder(a) + (a - 1) * digamma_remainder(a) + (jnp.log(a) - jnp.log(total))
     whole = gamma_remainder(total) + (total - size) * digamma_remainder(total)
-    slopes = _slopes_in_target(a, a - 1, _residuals(-jnp.ones_like(a), a))
-    return with_slopes(each.sum(-1) - whole[..., 0], (a, slopes))
+    grads = _grads_in_target(a, a - 1, _residuals(-jnp.ones_like(a), a))
+    return with_slopes(each.sum(-1) - whole[..., 0], (a, grads))
 
 
 @register_cross_entropy(Dirichlet, Dirichlet)
 def dirichlet_cross_entropy(p: Dirichlet, q: Dirichlet) -> Array:
-    """The cross-entropy of aligned distributions: −log q at p's mean, and what p's spread adds."""
-    a, b, residual, _, slopes_in_b = _compare(p, q)
+    """The cross-entropy of aligned distributions: −log q at p's mean, plus a spread term."""
+    a, b, residual, _, grads_in_b = _compare(p, q)
     mean = divide(a, _sum(a))
     at_mean = share_terms(b, _sum(b), mean, residual)[0].sum(-1) + gamma_remainder(b.sum(-1))
     spread = (b - 1) * (digamma_remainder(a) - digamma_remainder(_sum(a)))
     # b − 1 is rounded where b is huge, and residual − 1 cancels where b is near 1.
     shifted = jnp.where(b < 1e4, _residuals(b - 1, a), residual - 1 + a.shape[-1] * mean)
-    terms = (a, _slopes_in_target(a, b - 1, shifted)), (b, slopes_in_b)
+    terms = (a, _grads_in_target(a, b - 1, shifted)), (b, grads_in_b)
     return with_slopes(spread.sum(-1) - at_mean, *terms)
 
 
 @register_kl(Dirichlet, Dirichlet)
 def dirichlet_kl(p: Dirichlet, q: Dirichlet) -> Array:
     """The KL of aligned distributions."""
-    a, b, residual, of_means, slopes_in_b = _compare(p, q)
+    a, b, residual, of_means, grads_in_b = _compare(p, q)
     value = of_means + _of_shapes(*constant((a, b)))
-    return with_slopes(value, (a, _slopes_in_target(a, b - a, residual)), (b, slopes_in_b))
+    return with_slopes(value, (a, _grads_in_target(a, b - a, residual)), (b, grads_in_b))
 
 
 class _Comparison(NamedTuple):
     a: Array  # p's concentration
     b: Array  # q's
-    residual: Array  # b, less its share of its own total at p's mean
-    of_means: Array  # The part of the KL that the difference of the means makes.
-    slopes_in_b: Array
+    residual: Array  # b − Σb·(p's mean)
+    of_means: Array  # The part of the KL that comes from the difference of the means.
+    grads_in_b: Array
 
 
 def _compare(p: Dirichlet, q: Dirichlet) -> _Comparison:
@@ -176,35 +178,35 @@ def _compare(p: Dirichlet, q: Dirichlet) -> _Comparison:
     own, other, residual = _sum(a), _sum(b), _residuals(b, a)
     expected = Magnitude(other * divide(a, own), jnp.log(other) + jnp.log(a) - jnp.log(own))
     u = log_ratio(expected, magnitude(b), -residual)
-    slopes = slope_change(a, b, b - a) - slope_change(own, other, _sum(b - a)) - u
-    return _Comparison(a, b, residual, deviance(b, expected.value, u).sum(-1), slopes)
+    grads = derivative_change(a, b, b - a) - derivative_change(own, other, _sum(b - a)) - u
+    return _Comparison(a, b, residual, deviance(b, expected.value, u).sum(-1), grads)
 
 
-def _slopes_in_target(a: Array, weights: Array, residual: Array) -> Array:
+def _grads_in_target(a: Array, weights: Array, residual: Array) -> Array:
     """The gradients in `a` of −Σ weights·E log x, given the accurate `_residuals(weights, a)`."""
     plain = divide(weights, a) - divide(_sum(weights), _sum(a))
-    bends = _sum(weights) * curvature(_sum(a)) - weights * curvature(a)
-    return bends - refined(plain, residual / a)
+    curvatures = _sum(weights) * curvature(_sum(a)) - weights * curvature(a)
+    return curvatures - refined(plain, residual / a)
 
 
 @jax.jit
 def _of_shapes(a: Array, b: Array) -> Array:
-    """The gaps of g for the shares, less that for the totals."""
+    """The sum of the gaps of g (see `convexity`) for the shares, minus the gap for the totals."""
     top, rest = _top_and_rest(a)
     step, gaps = b - a, shape_divergence(a, b, b - a)
     a_top, b_top, top_step, top_gap = (_sum(jnp.where(top, x, 0)) for x in (a, b, step, gaps))
     b_rest, rest_step, others = (_sum(jnp.where(top, 0, x)) for x in (b, step, gaps))
     direct = top_gap - shape_divergence(_sum(a), _sum(b), _sum(step))
-    # Where one share is nearly everything that cancels, so integrate from it to the total.
+    # That cancels if one share is nearly the total. There, integrate from the share to the total.
     t, weights = (x[..., 0, :] for x in trailing_rule(3, rest))
     start, end, between = a_top + t * rest, b_top + t * b_rest, top_step + t * rest_step
-    growth = b_rest * slope_gap(start, end, between) + rest_step * between * curvature(start)
+    growth = b_rest * derivative_gap(start, end, between) + rest_step * between * curvature(start)
     dominant = (8 * rest < a_top) & (8 * b_rest < b_top)
     return (others + jnp.where(dominant, -_sum(growth * weights), direct))[..., 0]
 
 
 def _residuals(a: Array, x: Array) -> Array:
-    """a − x·Σa/Σx. They add up to 0, which takes the rounding of the sums back out."""
+    """a − x·Σa/Σx. Making these add up to 0 removes the rounding error of the sums."""
     a, x = constant((a, x))
     rough = minus_product(a, rounded_here(_sum(a) / _sum(x)), x)
     return rough - x * (_sum(rough) / _sum(x))

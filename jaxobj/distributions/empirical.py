@@ -28,12 +28,14 @@ from jaxobj.distributions.registry import register_cross_entropy, register_entro
 class Empirical(Distribution):
     """The distribution that puts equal mass on each sample. Equal samples are one outcome.
 
-    Its cross-entropy with any `q` is the mean NLL of the samples, so draws from P estimate
-    H(P, Q) for any two distributions.
+    log_prob(x) = log(the weight of the samples equal to x / the total weight).
+
+    Its cross-entropy with any `q` is the mean NLL of the samples. So for any two distributions, an
+    `Empirical` of samples from P gives an estimate of H(P, Q).
 
     Args:
-        samples: The samples, on the first axis.
-        sample_weight: A frequency or a boolean for each sample.
+        samples: The samples, of shape (n, *event_shape).
+        sample_weight: A frequency or a boolean for each sample, of shape (n,).
 
     Examples:
         >>> from jaxobj import entropy
@@ -60,7 +62,7 @@ class Empirical(Distribution):
 
     @property
     def batch_shape(self) -> Shape:
-        if self.samples.ndim > self._ndim:  # Its new axis would be taken for that of the samples.
+        if self.samples.ndim > self._ndim:  # The new axis would be mistaken for the sample axis.
             raise ValueError("This is a batch of empirical distributions. Use it inside jax.vmap.")
         return ()
 
@@ -204,16 +206,16 @@ def _as_samples(given: ArrayLike) -> Array:
 
 
 def _unseen_mass(p: Empirical, q: Distribution, seen: Array) -> Array:
-    """q's mass on outcomes that `p` lacks. 1 − `seen` would lose a small one, so it is summed."""
+    """q's probability of the outcomes that `p` lacks. 1 − `seen` cancels, so they are summed."""
     p, q = constant((p, q))
     if isinstance(q, Empirical):
         return q._average((p.log_prob(q.samples) == -jnp.inf).astype(seen.dtype))
     rest = larger(1 - seen, 0)
     if p.event_shape:
         return rest
-    # Samples that leave little unseen are nearly consecutive, so they lie well inside this window.
-    reach = p.samples.shape[0] + 64
-    counts = p.mode.astype(int) + jnp.arange(-reach, reach)
+    # If that probability is small, the samples are nearly consecutive, and lie inside this window.
+    half_width = p.samples.shape[0] + 64
+    counts = p.mode.astype(int) + jnp.arange(-half_width, half_width)
     masses = exp(q.log_prob(counts))
     summed = jnp.where(p.log_prob(counts) == -jnp.inf, masses, 0).sum()
     return jnp.where(jnp.abs(summed - rest) < 4 * jnp.finfo(rest.dtype).eps, summed, rest)
@@ -242,7 +244,7 @@ def _number_rows(rows: Array) -> Array:
 
 
 def _sum_by(group: Array, weights: Array, count: int) -> Array:
-    """Sums the weights of each group pairwise: added one by one, a million lose three digits."""
+    """Sums the weights of each group pairwise. A running sum of a million loses three digits."""
     group, weights = lax.sort((group, weights), num_keys=1)
 
     def combine(a: tuple[Array, Array], b: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -32,7 +32,9 @@ from jaxobj.distributions.registry import register_cross_entropy, register_entro
 
 
 class Gamma(Distribution):
-    """The density ∝ x^(concentration − 1)·exp(−rate·x) on x ≥ 0, of mean concentration/rate.
+    """A distribution on x ≥ 0, with mean concentration/rate.
+
+    With a the concentration, log_prob(x) = a·log(rate) + (a − 1)·log(x) − rate·x − log Γ(a).
 
     Args:
         concentration: The shape.
@@ -68,7 +70,7 @@ class Gamma(Distribution):
             jnp.where(zero, at_zero, value),
             (a, jnp.where(zero, 0, u + digamma_remainder(a))),
             (rate, refined(divide(a, rate) - x, residual / rate)),
-            (x, _less(a - 1, x, rate, residual_less_one)),
+            (x, _quotient_minus(a - 1, x, rate, residual_less_one)),
             where=(~zero | (a == 1) | jnp.isnan(a + rate)) & (scaled.value != jnp.inf),
         )
         return on_support(log_prob, inside, jnp.isnan(given))
@@ -120,7 +122,7 @@ class Gamma(Distribution):
         return divide(larger(a - 1, 0), rate)
 
     def _scaled_mean(self, q: "Gamma") -> tuple[Array, Array, Array]:
-        """The mean times q's rate; how far that exceeds q's concentration; their log-ratio."""
+        """m = mean·q.rate, then m − q.concentration and log(m / q.concentration)."""
         (a, rate), (b, other_rate) = self._valid(), q._valid()
         log_scaled = jnp.log(a) + jnp.log(other_rate) - jnp.log(rate)
         scaled = Magnitude(divide(a * other_rate, rate), log_scaled)
@@ -175,7 +177,7 @@ def _kl_divergence(p: Gamma, q: Gamma) -> Array:
     return of_means + shape_divergence(a, b, b - a)
 
 
-def _less(a: Array, b: Array, c: Array, residual: Array) -> Array:
+def _quotient_minus(a: Array, b: Array, c: Array, residual: Array) -> Array:
     """a/b − c, given the accurate residual a − b·c."""
     plain = divide_or_zero(a, b) - c
     return refined(plain, jnp.where((a == 0) | (b == 0), plain, residual / b))

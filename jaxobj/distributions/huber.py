@@ -53,13 +53,13 @@ class Huber(LocationScale):
 
     @property
     def breakpoints(self) -> tuple[Array, ...]:
-        reach = self.checked_scale.value * self.delta
-        return self.loc - reach, self.loc + reach
+        half_width = self.checked_scale.value * self.delta
+        return self.loc - half_width, self.loc + half_width
 
     def noise_log_density(self, z: Array) -> Array:
         delta, _, log_total = _constants(self)
-        pull = jnp.where(z < -delta, -delta, jnp.where(z > delta, delta, z))
-        return -pull * (z - pull / 2) - (log_total + _LOG_ROOT_2PI)
+        clipped = jnp.where(z < -delta, -delta, jnp.where(z > delta, delta, z))
+        return -clipped * (z - clipped / 2) - (log_total + _LOG_ROOT_2PI)
 
     def noise_tails(self, z: Array, lost: Array) -> Tails:
         (delta, log_extra, log_total), lower = _constants(self), z < 0
@@ -67,11 +67,11 @@ class Huber(LocationScale):
         outer = t > delta
         gaussian = normal_log_cdf(-jnp.where(outer, delta, t), -lost)
         inner = gaussian + softplus(log_extra - gaussian) - log_total
-        fall, start = delta * (t - delta / 2), -jnp.log(delta) - log_total - _LOG_ROOT_2PI
+        loss, start = delta * (t - delta / 2), -jnp.log(delta) - log_total - _LOG_ROOT_2PI
         mass = jnp.where(
-            outer, exp(-fall) / exp(delta * lost.clip(-1, 1) - start).clip(1), exp(inner)
+            outer, exp(-loss) / exp(delta * lost.clip(-1, 1) - start).clip(1), exp(inner)
         )
-        return Tails.from_one(lower, jnp.where(outer, start - fall, inner), mass, at_most_half=True)
+        return Tails.from_one(lower, jnp.where(outer, start - loss, inner), mass, at_most_half=True)
 
     def noise_quantile(self, level: Level) -> Array:
         delta, log_extra, log_total = _constants(self)
@@ -118,7 +118,7 @@ class _Constants(NamedTuple):
     """Masses under exp(−loss)/√(2π), which in the middle is the standard normal density."""
 
     delta: Array
-    log_extra: Array  # What each tail holds beyond the normal's.
+    log_extra: Array  # The mass of one tail, minus that of the normal's tail.
     log_total: Array
 
 
@@ -131,7 +131,7 @@ def _constants(q: Huber) -> _Constants:
 
 
 def _moments(q: Huber) -> tuple[Array, Array, Array]:
-    """delta, the probability of |z| > delta, and the part of the mean of z² that is within."""
+    """delta, P(|z| > delta), and E[z²·1(|z| ≤ delta)]."""
     delta, _, log_total = _constants(q)
     outer = divide(2 * exp(-(delta**2) / 2 - log_total - _LOG_ROOT_2PI), delta)
     return delta, outer, 1 - outer * (1 + delta**2)

@@ -38,7 +38,7 @@ def log_mass_between(q: "Distribution", lower: Array, upper: Array) -> Array:
     lower, upper = ends = jnp.floor(ends) if q.discrete and is_float(ends) else ends
     (before, up_to), (onwards, after) = jax.vmap(q.log_tails)(ends)
 
-    # The interval is the smaller of the two tails that hold it, less the part that is cut off.
+    # Take the smaller of the two tails that contain the interval, and subtract the part outside it.
     whole, cut = (jnp.where(up_to < onwards, *x) for x in ((up_to, onwards), (before, after)))
     some = (lower < upper) & (whole > -jnp.inf)
     gap = jnp.where(some, whole - cut, jnp.inf)
@@ -50,12 +50,12 @@ def log_mass_between(q: "Distribution", lower: Array, upper: Array) -> Array:
     narrow = some & jnp.isfinite(width) & ((gap < _NARROW) | few)
     start = start.where(narrow, as_pair(jnp.zeros_like(gap)))
     integral = _log_integral(q, start, jnp.where(narrow, width, 1))
-    # The tails are good to 80 units of rounding at worst, and usually to a few.
+    # The tails have an error of at most 80 ulps, and usually of a few.
     error = jnp.minimum(80, 16 / gap) / gap * float(jnp.finfo(dtype).eps) * jnp.maximum(-whole, 1)
     agrees = few | (gap <= 0) | (jnp.abs(integral - difference) <= error)
     value = jnp.where(narrow & agrees, integral, difference)
 
-    outside = -expm1(onwards) - expm1(up_to)  # Close to 1, only this is accurate.
+    outside = -expm1(onwards) - expm1(up_to)  # For a probability near 1, only this is accurate.
     most = some & (outside < 0.5)
     value = jnp.where(most, jnp.log1p(-jnp.where(most, outside, 0)), value)
     value = jnp.where(some & (value > -jnp.inf), value, -jnp.inf)

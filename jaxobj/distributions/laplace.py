@@ -44,8 +44,8 @@ class Laplace(LocationScale):
         return -z * jnp.sign(z) - math.log(2)
 
     def noise_tails(self, z: Array, lost: Array) -> Tails:
-        fall = jnp.where(z < 0, z, -z)
-        return Tails.from_one(z < 0, fall - math.log(2), exp(fall) / 2, at_most_half=True)
+        minus_abs = jnp.where(z < 0, z, -z)
+        return Tails.from_one(z < 0, minus_abs - math.log(2), exp(minus_abs) / 2, at_most_half=True)
 
     def noise_quantile(self, level: Level) -> Array:
         depth = -refined(

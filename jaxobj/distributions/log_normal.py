@@ -22,7 +22,7 @@ from jaxobj.distributions.warped_normal import WarpedNormal
 class LogNormal(WarpedNormal):
     """A positive number whose logarithm is N(loc, scale²).
 
-    log_prob(x) is that normal's at log x, less log x.
+    log_prob(x) = Normal(loc, scale).log_prob(log x) − log x.
 
     Args:
         loc: The mean of the logarithm.

@@ -16,9 +16,9 @@ from jaxobj.distributions.registry import register_entropy
 
 
 class Logistic(LocationScale):
-    """The distribution function sigmoid(z), for z = (x − loc)/scale. Its NLL is the log-cosh loss.
+    """The logistic distribution, whose NLL is the log-cosh loss.
 
-    The density is 1 / (4·scale·cosh²(z/2)).
+    With z = (x − loc)/scale, the density is 1 / (4·scale·cosh²(z/2)), and P(X ≤ x) = sigmoid(z).
 
     Args:
         loc: The mean.
@@ -31,8 +31,8 @@ class Logistic(LocationScale):
     """
 
     def noise_log_density(self, z: Array) -> Array:
-        fall = jnp.where(z < 0, z, -z)
-        return with_slopes(fall - 2 * softplus(fall), (z, -jnp.tanh(z / 2)))
+        minus_abs = jnp.where(z < 0, z, -z)
+        return with_slopes(minus_abs - 2 * softplus(minus_abs), (z, -jnp.tanh(z / 2)))
 
     def noise_tails(self, z: Array, lost: Array) -> Tails:
         return Tails(-softplus(-z), -softplus(z))

@@ -16,8 +16,8 @@ from jaxobj._special.tails import Tails
 from jaxobj.distributions.base import Distribution, as_distribution, statistic
 from jaxobj.distributions.categorical import Categorical
 
-# A draw could move with the weights only by crossing from one component to another. Where those
-# are apart that is too rare to be sampled, and the gradient would be quietly wrong.
+# A change in the weights affects a draw only by moving it to another component. If the components
+# are far apart, that happens too rarely to be sampled, and the gradient would be silently wrong.
 _NO_DERIVATIVE = (
     "A Mixture's draw has no derivative in the weights. Sum over the components, as in "
     "(q.probs * f(q.components.sample(key))).sum(-1), or use jax.lax.stop_gradient on the "
@@ -28,18 +28,19 @@ _NO_DERIVATIVE = (
 class Mixture(Distribution):
     """One of several components, chosen at random.
 
-    The log-probability is log Σ weight·exp(the component's). A component of weight 0 has no part
-    in the value, and the gradient in its weight is the true one. It has tails and quantiles if its
-    components have. Censored components must share their bounds.
+    log_prob(x) = log Σₖ probsₖ·exp(componentsₖ.log_prob(x)).
 
-    A continuous draw is differentiable in the components but not in the weights, and that
-    derivative raises. To learn the weights from draws, sum over the components:
+    A component of weight 0 does not affect the value, but its weight gets the true gradient. The
+    mixture has tails and quantiles if its components do. Censored components need equal bounds.
+
+    A continuous draw is differentiable in the components' parameters. Differentiating it in the
+    weights raises an error. To learn the weights from draws, sum over the components:
     `(q.probs * f(q.components.sample(key))).sum(-1)`.
 
     Args:
-        components: A distribution whose last batch axis counts the components.
-        logits: The logarithms of the weights up to a constant, on the last axis.
-        probs: The weights, in place of `logits`. They are normalised by their sum.
+        components: A distribution with batch shape (..., k), for k components.
+        logits: The logarithms of the weights up to a constant, of shape (..., k).
+        probs: The weights, in place of `logits`. They are divided by their sum.
 
     Examples:
         >>> from jaxobj import Normal

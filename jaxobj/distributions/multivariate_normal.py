@@ -111,7 +111,7 @@ class MultivariateNormal(Distribution):
     def log_density(self, x: Array) -> Array:
         (high, low), factor = as_pair(x, self.loc.dtype), self._factor()
         offset = high - self.loc if is_float(x) else rounded_here(high - self.loc) + low
-        # Far enough out to overflow, as a fill value may be, x must have zero gradient as inf does.
+        # If x is large enough to overflow, as a fill value may be, give it zero gradient like inf.
         z_at_least = offset / jnp.abs(factor).sum(-1)
         inside = (jnp.isfinite(x) & ~jnp.isinf(0.5 * z_at_least * z_at_least)).all(-1)
         z = _whiten(factor, jnp.where(inside[..., None], offset, 0)[..., None])[..., 0]
@@ -124,7 +124,7 @@ class MultivariateNormal(Distribution):
         return own, other, _whiten(other, offset[..., None])[..., 0]
 
     def _factor(self) -> Array:
-        """The lower Cholesky factor; NaN if the matrix is not what it was said to be."""
+        """The lower Cholesky factor, or NaN if the matrix is not a valid covariance or factor."""
         matrix = self._matrix
         size = jnp.abs(jnp.diagonal(matrix, axis1=-2, axis2=-1))
         if self.given("covariance") is None:

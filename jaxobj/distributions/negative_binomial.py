@@ -20,7 +20,7 @@ from jaxobj._special.deviance import (
 from jaxobj._special.elementary import exp, larger
 from jaxobj._special.exact import as_pair
 from jaxobj._special.incomplete import beta_tails
-from jaxobj._special.stirling import binomial_remainder, factorial_slope, stirling_error
+from jaxobj._special.stirling import binomial_remainder, remainder_derivative, stirling_error
 from jaxobj._special.tails import Tails
 from jaxobj.distributions.base import Distribution, on_support, statistic, unless_invalid
 from jaxobj.distributions.counts import as_counts, count_residual, next_count, with_zero_mean
@@ -35,7 +35,7 @@ class NegativeBinomial(Distribution):
     Args:
         mean: The mean; it may be 0.
         log_mean: Its logarithm, in place of `mean`.
-        concentration: The inverse of the dispersion. The limit is `Poisson`.
+        concentration: The inverse of the dispersion. As it grows, the family tends to `Poisson`.
 
     Examples:
         >>> print(f"{NegativeBinomial(mean=5.0, concentration=1e8).log_prob(3):.4f}")
@@ -134,9 +134,9 @@ class NegativeBinomial(Distribution):
         else:
             plain = (divide_or_zero(k, mean.value) - 1) * loss.value
             in_mean = mean.value, refined(plain, jnp.where(k == 0, plain, residual / mean.value))
-        # The digamma functions of the gradients, less the logarithms that `up` and `down` hold.
-        error_slope = stirling_error(trials, 1)
-        errors = error_slope - stirling_error(r, 1)
+        # The digamma terms of the gradients, minus the logarithms that are in `up` and `down`.
+        error_grad = stirling_error(trials, 1)
+        errors = error_grad - stirling_error(r, 1)
         errors = refined(errors, jnp.where(k == 0, 0, errors))
         in_r = 0.5 * divide(k, r * trials) + errors - exp_excess(down, divide(losses.value, r))
         # At k = 1 those terms cancel as the mean vanishes, and the sum has a simpler form.
@@ -144,8 +144,10 @@ class NegativeBinomial(Distribution):
         at_one = divide(win.value, r) - exp_excess(-jnp.log1p(odds), loss.value)
         at_one += (k - 1) * (down_in_r + 0.5 / trials**2 + stirling_error(trials, 2))
         in_r = jnp.where((k == 1) & (mean.value < jnp.minimum(r, 1)), at_one, in_r)
-        in_k = jnp.where(k == 0, jnp.where(mean.value == 0, 0, wins.log), up) - factorial_slope(k)
-        in_k += error_slope - divide(jnp.full_like(trials, 0.5), trials)
+        in_k = jnp.where(
+            k == 0, jnp.where(mean.value == 0, 0, wins.log), up
+        ) - remainder_derivative(k)
+        in_k += error_grad - divide(jnp.full_like(trials, 0.5), trials)
         possible = ~((mean.log == -jnp.inf) & (k > 0))
         log_prob = with_slopes(-value, in_mean, (r, in_r), (k, in_k), where=possible)
         return on_support(log_prob, inside, jnp.isnan(x))

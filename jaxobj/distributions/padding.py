@@ -1,4 +1,4 @@
-"""Stand-ins for observations of zero weight, under distributions from outside jaxobj.
+"""Safe replacements for observations of zero weight, for distributions from outside jaxobj.
 
 Their gradient may be NaN outside their support, and a zero weight does not remove a NaN.
 """
@@ -22,7 +22,7 @@ _GUESSES = np.outer(10.0 ** np.array([0, -1, 1, -2, 2, 3, 4, 6, 9]), [1, -1, 0.5
 
 
 def is_built_in(q: Any) -> bool:
-    """Whether `q` is made of jaxobj's own families alone, which guard their edges themselves."""
+    """Whether `q` consists only of jaxobj's families, whose gradients are safe at any input."""
     if not type(q).__module__.startswith("jaxobj."):
         return False
     return all(is_built_in(x) for x in vars(q).values() if isinstance(x, Distribution))
@@ -53,8 +53,8 @@ def replace_padding(q: Any, x: Array, kept: Array) -> Array:
     def usable(points: Array) -> Array:
         return stays | jnp.isfinite(scores(points))
 
-    # On the edge of a support a finite log-probability may have no gradient, so floats that are
-    # valid go too. A NaN shows whether they are read, even through a coefficient that is 0.
+    # At the edge of a support, a finite log-probability may have a NaN gradient. So replace valid
+    # float padding too. Setting it to NaN shows whether it is read, even with a coefficient of 0.
     given = scores(x)
     edges = unread(choose(kept, x, jnp.full_like(x, jnp.nan))) if is_float(x) else jnp.array(False)
     stays = kept | (jnp.isfinite(given) & ~edges)

@@ -18,7 +18,7 @@ from jaxobj._special.deviance import (
 from jaxobj._special.elementary import expm1
 from jaxobj._special.exact import as_pair
 from jaxobj._special.incomplete import gamma_tails
-from jaxobj._special.stirling import factorial_remainder, factorial_slope
+from jaxobj._special.stirling import factorial_remainder, remainder_derivative
 from jaxobj._special.tails import Tails
 from jaxobj.distributions.base import Distribution, on_support, statistic
 from jaxobj.distributions.counts import (
@@ -73,7 +73,11 @@ class Poisson(Distribution):
         log_prob = with_slopes(
             -deviance(k, rate.value, u) - factorial_remainder(k),
             _score(rate, k, residual),
-            (k, jnp.where(k == 0, jnp.where(rate.value == 0, 0, rate.log), u) - factorial_slope(k)),
+            (
+                k,
+                jnp.where(k == 0, jnp.where(rate.value == 0, 0, rate.log), u)
+                - remainder_derivative(k),
+            ),
             where=inside & (rate.value != jnp.inf) & ~((rate.log == -jnp.inf) & (k > 0)),
         )
         return on_support(log_prob, inside, jnp.isnan(x))
@@ -130,9 +134,9 @@ def _kl_divergence(p: Poisson, q: Poisson) -> Array:
     if own.given_as_log or other.given_as_log:
         gap = refined(gap, jnp.where(jnp.abs(u) < 1, own.value * expm1(u), gap))
     value = deviance(own.value, other.value, u)
-    slope = jnp.where(own.log == -jnp.inf, 0, -u)
-    slope = jnp.where(value == jnp.inf, 0, slope)
-    in_own = (own.log, slope * own.value) if own.given_as_log else (own.value, slope)
+    grad = jnp.where(own.log == -jnp.inf, 0, -u)
+    grad = jnp.where(value == jnp.inf, 0, grad)
+    in_own = (own.log, grad * own.value) if own.given_as_log else (own.value, grad)
     parameter, score = _score(other, own.value, -gap)
     return with_slopes(value, in_own, (parameter, -score), where=value != jnp.inf)
 

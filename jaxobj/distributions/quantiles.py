@@ -1,4 +1,4 @@
-"""The one root finder, for the quantiles that have no closed form."""
+"""The root finder for quantiles that have no closed form."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,7 @@ from jaxobj._special.tails import Level
 if TYPE_CHECKING:
     from jaxobj.distributions.base import Distribution
 
-_TIE = 16  # A count's tail within this many units of rounding of the level is equal to it.
+_TIE = 16  # A count's tail probability within this many ulps of the level counts as equal to it.
 
 
 def solve_quantile(q: "Distribution", level: Level) -> Array:
@@ -32,9 +32,9 @@ def solve_quantile(q: "Distribution", level: Level) -> Array:
 
 
 def _bisect(q: "Distribution", lower: Array, target: Array) -> Array:
-    """Numbers all floats in order, and finds the answer's number one bit at a time.
+    """Bisects over the ordered list of all floats, finding one bit of the answer's index per step.
 
-    So it needs no bracket and no start, and it is exact at a jump.
+    So it needs no bracket and no starting point, and it is exact at a jump.
     """
     info = jnp.finfo(target.dtype)
     bits = 2 ** np.arange(info.bits, dtype=f"uint{info.bits}")[::-1]
@@ -49,7 +49,7 @@ def _bisect(q: "Distribution", lower: Array, target: Array) -> Array:
         return jnp.where(lower, below - target, target - above) + slack
 
     def step(state: tuple[Array, Array], bit: Array) -> tuple[tuple[Array, Array], None]:
-        short, invalid = state  # `short` numbers the largest float known to fall short.
+        short, invalid = state  # `short` indexes the largest float known to be below the quantile.
         x = as_float(short | bit)
         found = excess(x)
         reached = jnp.where(jnp.isnan(x), (short | bit) >= bits[0], found >= 0)
@@ -67,7 +67,7 @@ def _bisect(q: "Distribution", lower: Array, target: Array) -> Array:
 
 @jax.custom_jvp
 def _at_fixed_level(q: "Distribution", lower: Array, log_mass: Array, x: Array) -> Array:
-    """`x`, which moves with the parameters so that its tail keeps this mass."""
+    """`x`, with the derivative that keeps its tail probability equal to exp(log_mass)."""
     return x
 
 

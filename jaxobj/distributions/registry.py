@@ -17,7 +17,7 @@ _Rule = TypeVar("_Rule", bound=Rule)
 class Registry:
     """The formulas for one quantity, by the classes of its distributions."""
 
-    _edits = 0  # A rule may call other rules, so any edit outdates all that was compiled.
+    _edits = 0  # A rule may call other rules, so any new rule invalidates all compiled ones.
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -43,7 +43,7 @@ class Registry:
             return None
         for q in others:
             p.check_pair(q)
-        if not all(isinstance(q, Distribution) for q in others):  # It may be no pytree.
+        if not all(isinstance(q, Distribution) for q in others):  # It may not be a pytree.
             return rule(p, *others, **settings)
         return _apply(rule, Registry._edits, (p, *others), settings)
 
@@ -56,22 +56,47 @@ JS = Registry("js_divergence")
 
 
 def register_entropy(kind: type) -> Callable[[_Rule], _Rule]:
-    """Decorates `rule(p)`, the entropy of a family, as `register_kl` does a KL."""
+    """Registers a formula for the entropy, H(P) = E_P[−log P].
+
+    Args:
+        kind: The class of the distribution.
+
+    Returns:
+        A decorator for `rule(p)`. The rule is called, and must return, as for `register_kl`.
+    """
     return ENTROPY.register(kind)
 
 
 def register_cross_entropy(p: type, q: type) -> Callable[[_Rule], _Rule]:
-    """Decorates `rule(p, q)`, the cross-entropy of two families, as `register_kl` does a KL."""
+    """Registers a formula for the cross-entropy, H(P, Q) = E_P[−log Q].
+
+    Without one, the cross-entropy is the entropy plus the KL.
+
+    Args:
+        p: The class of the first distribution.
+        q: The class of the second.
+
+    Returns:
+        A decorator for `rule(p, q)`. The rule is called, and must return, as for `register_kl`.
+    """
     return CROSS_ENTROPY.register(p, q)
 
 
 def register_kl(p: type, q: type) -> Callable[[_Rule], _Rule]:
-    """Decorates `rule(p, q)`, the KL between any two families, built in or not.
+    """Registers a formula for KL(P‖Q) = E_P[log P − log Q], for any two families.
 
-    The rule is compiled, and gets a checked pair, `aligned` with each other. It returns a value
-    for each element of the batch, or `None` if this pair has no closed form. It serves subclasses
-    too; the nearest class of `p` decides, and then that of `q`. A family's KL with itself gives
-    solvers its Fisher matrix.
+    The rule applies to subclasses too. If several rules match, the most specific class of `p`
+    decides, and then that of `q`. The solvers derive a family's Fisher matrix from the KL between
+    two of its members.
+
+    Args:
+        p: The class of the first distribution.
+        q: The class of the second.
+
+    Returns:
+        A decorator for `rule(p, q)`. The rule is called under `jit`, on two distributions that are
+        checked and `aligned` with each other. It must return an array of their broadcast batch
+        shape, or `None` if this pair has no closed form.
     """
     return KL.register(p, q)
 

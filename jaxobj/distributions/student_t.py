@@ -25,9 +25,10 @@ _DEGREES = Range("positive", lambda x: x > 0)
 
 
 class StudentT(LocationScale):
-    """A Gaussian with heavy tails: an outlier's pull on `loc` fades as it moves away.
+    """A bell shape with heavy tails: the farther away an outlier is, the less it affects `loc`.
 
-    With z = (x − loc)/scale, the density is proportional to (1 + z²/df)^(−(df + 1)/2).
+    With z = (x − loc)/scale, the density is
+    (1 + z²/df)^(−(df + 1)/2) / (scale·√df·B(df/2, ½)).
 
     Args:
         df: The degrees of freedom. 1 is the Cauchy distribution, and inf is `Normal`.
@@ -56,7 +57,7 @@ class StudentT(LocationScale):
         return jnp.where(self.df == jnp.inf, gaussian, self._heavy_log_density(x))
 
     def noise_log_density(self, z: Array) -> Array:
-        """The normal's, for an infinite `df`. A finite one avoids z, which may overflow."""
+        # Used only where `df` is infinite. The formula for a finite `df` avoids z's overflow.
         z = jnp.where(self.df == jnp.inf, z, 0)
         return -0.5 * z * z - HALF_LOG_2PI
 
@@ -64,7 +65,7 @@ class StudentT(LocationScale):
         df, lower = self._finite_df, z < 0
         central = z * z < float(jnp.finfo(z.dtype).eps) ** 0.5 * jnp.minimum(df, 1)
         size = jnp.where(central, 1, jnp.where(lower, -z, z))
-        # Both tails together are a beta's lower one, at the odds df : z². Neither may overflow.
+        # P(|Z| > |z|) is a beta's lower tail at the odds df : z². Scale both to avoid overflow.
         lost_size = jnp.where(central | (size > 1e30), 0, jnp.where(lower, -lost, lost))
         exact = constant(Pair(jnp.minimum(size, 1e30), lost_size))
         one = as_pair(jnp.ones_like(size))
@@ -94,7 +95,7 @@ class StudentT(LocationScale):
         residual, inside, missing = self._residual(x)
         df, scale = self._finite_df, self.checked_scale
         width = scale.value * jnp.sqrt(df)
-        # The smaller of the residual and the width over the larger: its square cannot overflow.
+        # Divide the smaller of the residual and the width by the larger, so no square overflows.
         size = jnp.where(residual < 0, -residual, residual)
         far = size > width
         inverse = reciprocal(jnp.where(far, residual, width))
@@ -112,12 +113,12 @@ class StudentT(LocationScale):
             (residual, 2 * pull),
             (jnp.log(width), -2 * share),
         )
-        slope_in_df = derivative(_log_normalizer)(df) + share / (2 * df)
+        grad_in_df = derivative(_log_normalizer)(df) + share / (2 * df)
         log_prob = with_slopes(
             _log_normalizer(df) - scale.log - 0.5 * (df + 1) * surprise,
             (residual, -(df + 1) * pull),
             (scale.log, df * share - rest),
-            (df, slope_in_df - 0.5 * exp_excess(-surprise)),
+            (df, grad_in_df - 0.5 * exp_excess(-surprise)),
         )
         return on_support(log_prob, inside, missing)
 
@@ -129,7 +130,7 @@ class StudentT(LocationScale):
 
     @property
     def _finite_df(self) -> Array:
-        """The degrees of freedom, with a harmless stand-in for infinite ones."""
+        """The degrees of freedom, with a safe value in place of infinite ones."""
         return POSITIVE.or_nan(jnp.where(self.df == jnp.inf, 3, self.df))
 
     @property

@@ -15,10 +15,11 @@ from jaxobj.distributions.warped_normal import WarpedNormal
 class TanhNormal(WarpedNormal):
     """tanh(y) for y from N(loc, scale²): a policy over actions between −1 and 1, as in SAC.
 
-    The log-density is that of the normal at atanh(x), less log(1 − x²). A draw that would round to
-    ±1 is kept just inside, so its `log_prob` is finite. For an actor's loss use
-    `sample_and_log_prob`, which stays exact when tanh saturates. The greedy action is the median,
-    `quantile(0.5)`; the mean, the variance, the mode and the entropy have no closed form.
+    log_prob(x) = Normal(loc, scale).log_prob(atanh x) − log(1 − x²).
+
+    A draw that would round to ±1 is kept just inside, so its `log_prob` is finite. For an actor's
+    loss use `sample_and_log_prob`, which stays exact when tanh saturates. The greedy action is the
+    median, `quantile(0.5)`. The mean, the variance, the mode and the entropy have no closed form.
 
     Args:
         loc: The mean before tanh.
@@ -46,8 +47,10 @@ class TanhNormal(WarpedNormal):
         return with_slopes(jnp.tanh(y).clip(-largest, largest), (y, exp(self._log_stretch(y))))
 
     def _log_stretch(self, y: Array) -> Array:
-        fall = jnp.where(y < 0, y, -y)
-        return with_slopes(2 * (math.log(2) + fall - softplus(2 * fall)), (y, -2 * jnp.tanh(y)))
+        minus_abs = jnp.where(y < 0, y, -y)
+        return with_slopes(
+            2 * (math.log(2) + minus_abs - softplus(2 * minus_abs)), (y, -2 * jnp.tanh(y))
+        )
 
     def _unwarp(self, x: Array) -> tuple[Array, Pair, Array]:
         x = self._as_float(x)

@@ -26,19 +26,22 @@ _REST = Range("non-negative and finite", lambda x: (x >= -1e-5) & (x < np.inf))
 
 
 class TopK(Classes):
-    """A distribution on k classes of each row, such as a teacher's likeliest: a sparse target.
+    """A sparse target: a distribution on k classes per row, such as a teacher's most likely ones.
 
-    An entry of probability 0 is padding, whatever its index. Otherwise an index out of range makes
-    an entropy, cross-entropy or KL +inf with zero gradient, and a repeated one makes it NaN.
+    The class indices[i] has probability probs[i] / Σ probs, and all other classes have 0.
+
+    An entry of probability 0 is padding, and its index is ignored. For the other entries, an index
+    out of range makes the entropy, cross-entropy and KL +inf with zero gradient. A repeated index
+    makes them NaN.
 
     Args:
-        indices: Class numbers, of shape (..., k).
+        indices: Class indices, of shape (..., k).
         num_classes: The number of classes.
-        logits: Of the same shape. They are normalised over the k classes.
-        probs: Probabilities in place of `logits`, normalised likewise.
-        rest: With `probs`, the probability of all other classes together, for each row. An
-            entropy, cross-entropy or KL is then over k + 1 outcomes, so the KL of a student that
-            equals its teacher is 0. Such a target has no `log_prob` and no draws.
+        logits: Their logits, of shape (..., k). They are normalised over the k classes.
+        probs: Their probabilities, in place of `logits`. They are normalised too.
+        rest: With `probs`, the total probability of all other classes, of shape (...). The entropy,
+            cross-entropy and KL then have k + 1 outcomes, so the KL is 0 for a student that equals
+            its teacher. Such a target has no `log_prob` and no `sample`.
 
     Examples:
         >>> from jaxobj import kl_divergence
@@ -90,7 +93,7 @@ class TopK(Classes):
 
     @property
     def logits(self) -> Array:
-        """Those of the k entries."""
+        """The logits of the k entries."""
         return self.among.logits
 
     @property
@@ -141,7 +144,7 @@ def _entropy(p: TopK) -> Array:
 
 
 def _through_entries(kernel: Callable[[Rows, Rows], Array], p: TopK, q: Classes) -> Array:
-    """The quantity against q given that the class is among p's, plus −log of q's chance of that.
+    """The KL or cross-entropy against q restricted to p's classes, minus log q(those classes).
 
     Neither part is negative, so nothing cancels. With a `rest`, q's other classes are one outcome.
     """

@@ -16,16 +16,18 @@ from jaxobj.distributions.bounded import Bounded
 
 
 class Truncated(Bounded):
-    """`q`, given that lower ≤ X ≤ upper: for data from which other values are missing.
+    """`q`, conditioned on lower ≤ X ≤ upper. Use it if other values are missing from the data.
 
-    Within the bounds its log-probability is q's, less log P(lower ≤ X ≤ upper). The bounds may
-    differ by row, and be infinite. A row whose bounds hold no probability is NaN. Draws are right
-    however far in a tail the bounds are, and continuous ones are differentiable in the bounds too.
+    Within the bounds, log_prob(x) = q.log_prob(x) − log P(lower ≤ X ≤ upper).
+
+    The bounds broadcast with q's batch, and may be infinite. A row with no probability between its
+    bounds gives NaN. Draws are accurate however far into a tail the bounds are, and continuous
+    draws are differentiable in the bounds too.
 
     Args:
-        q: A distribution of single numbers that has a `log_cdf`.
-        lower: The least value that is kept. `Truncated(Poisson(...), lower=1)` has no zeros.
-        upper: The greatest.
+        q: A scalar distribution that has a `log_cdf`.
+        lower: The smallest value that is kept. `Truncated(Poisson(...), lower=1)` has no zeros.
+        upper: The largest value that is kept.
 
     Examples:
         >>> from jaxobj import Normal
@@ -45,7 +47,7 @@ class Truncated(Bounded):
         (lower, upper), point = self._bounds(), self._as_float(x)
         own = self.q.log_density(x)
         if self.discrete and self.lower is not None:
-            # The first count may hold nearly everything, and its logarithm must not cancel.
+            # The first count may have a probability near 1, where own − total would cancel.
             first, rest = self.q.log_density(lower), self._log_mass(lower, upper)
             total = log_add_exp(first, rest)
             usable = (point == lower) & (own > -jnp.inf)
@@ -106,7 +108,7 @@ class Truncated(Bounded):
         return refined(x, jnp.where(x == last, jnp.nextafter(constant(x), -jnp.inf), x))
 
     def _polished(self, x: Array, log_level: Array, total: Array) -> Array:
-        """q's tails cannot resolve an interval that holds little of them. A Newton step can."""
+        """A Newton step that corrects `x` if the bounds are too close for q's tails to resolve."""
         lower, upper = self._bounds()
         excess = exp(self.q.log_mass_between(lower, x) - total) - exp(log_level)
         step = excess * exp(total - self.q.log_density(x))

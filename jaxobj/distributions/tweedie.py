@@ -26,7 +26,7 @@ from jaxobj.distributions.gamma import Gamma
 from jaxobj.distributions.poisson import Poisson
 
 _POWER = Range("strictly between 1 and 2", lambda x: (x > 1) & (x < 2))
-# The counts that `_sum_from_one` serves, its terms, and those of `_sum_around`.
+# The largest count that `_sum_from_one` handles, its number of terms, and that of `_sum_around`.
 _SIZES = {"float32": (15, 42, 28), "float64": (34, 100, 56)}
 _NO_DERIVATIVE = (
     "A Tweedie draw has no derivative, since its number of amounts is a count. Use "
@@ -35,17 +35,22 @@ _NO_DERIVATIVE = (
 
 
 class Tweedie(Distribution):
-    """A Poisson number of gamma amounts, added up: the total of a year's claims, or of its rain.
+    """The sum of a Poisson number of gamma amounts, such as a year's insurance claims or rainfall.
 
-    It has a probability at exactly 0 and a density above, and the variance dispersion·mean^power.
-    Its NLL is the Tweedie deviance over 2·dispersion, plus a term that has no `mean` in it. That
-    term is included, so `dispersion` and `power` can be learned. It has no `log_cdf` or `quantile`.
+    It has a probability mass at 0 and a density above 0. The variance is dispersion·mean^power.
+    With μ the mean, φ the dispersion and p the power,
+
+    log_prob(y) = (y·μ^(1 − p)/(1 − p) − μ^(2 − p)/(2 − p))/φ + c(y, φ, p), where c(0, φ, p) = 0.
+
+    So the NLL is the Tweedie deviance divided by 2φ, plus a term that does not depend on the mean.
+    That term is included, so `dispersion` and `power` can be learned. There is no `log_cdf` or
+    `quantile`.
 
     Args:
         mean: The mean; it may be 0.
         log_mean: Its logarithm, in place of `mean`: a regression's linear predictor.
         dispersion: The factor in the variance.
-        power: Strictly between 1 and 2. The limits are a scaled `Poisson`, and `Gamma`.
+        power: Strictly between 1 and 2. The limit at 1 is a scaled `Poisson`, and at 2 a `Gamma`.
 
     Examples:
         >>> q = Tweedie(mean=4.0, dispersion=2.0, power=1.5)
@@ -109,7 +114,7 @@ class Tweedie(Distribution):
 
         misfit = deviance(count.value, expected, rise * u)
         misfit += shape * deviance(count.value, exp(count.log - fall * u), -fall * u)
-        # At a mean of y, the density is a series that the mean has no part in.
+        # The log-density if the mean were y. It is a series that does not depend on the mean.
         peak = _log_series(count, shape) + 0.5 * jnp.log(shape) - math.log(2 * math.pi) - y.log
         cost = jnp.where(positive, misfit, expected)
         certain = jnp.where((mean.log == -jnp.inf) & ~positive, 0, jnp.inf) + 0 * expected
@@ -146,7 +151,7 @@ def _log_series(count: Magnitude, shape: Array) -> Array:
 def _sum_from_one(count: Magnitude, shape: Array) -> Array:
     """For a small count. All entries share each j, so its Stirling errors cost little."""
     m = count.value
-    # Measured from a count in the middle of the range, the logarithms are small and so accurate.
+    # Relative to 8, a count in the middle of the range, the logarithms are small and so accurate.
     log_m = jnp.where(m > 1, jnp.log(jnp.where(m > 1, m, 8) / 8), count.log - math.log(8))
 
     def log_term(j: Array) -> Array:
@@ -158,9 +163,9 @@ def _sum_from_one(count: Magnitude, shape: Array) -> Array:
 
 
 def _sum_around(m: Array, shape: Array) -> Array:
-    """For a large count, around which the terms are a bell.
+    """For a large count. The terms then form a bell curve around it.
 
-    The sum of a wide bell is its integral, which a coarser grid gives as well.
+    If the bell is wide, the sum equals its integral, which a coarser grid also gives.
     """
     width, size = jnp.sqrt(m / (1 + shape)), _SIZES[m.dtype.name][2]
     stride = jnp.where(width > 1.6, 0.55 * width, 1)
@@ -178,7 +183,7 @@ def _sum_around(m: Array, shape: Array) -> Array:
 
 
 def _log_term(j: Array, u: Array, m: Array, shape: Array) -> Array:
-    """The part of j amounts, given u = log(m/j). With Stirling's errors no large terms cancel."""
+    """The series' term for j amounts, given u = log(m/j), in a form with no large terms."""
     errors = stirling_error(j) + stirling_error(j * shape)
     return -(1 + shape) * j * exp_excess(u, m / j) - errors
 

@@ -1,4 +1,4 @@
-"""What the increasing functions of a normal variable share."""
+"""The base class for increasing functions of a normal variable."""
 
 import abc
 
@@ -28,7 +28,7 @@ class WarpedNormal(LocationScale):
 
     @abc.abstractmethod
     def _unwarp(self, x: Array) -> tuple[Array, Pair, Array]:
-        """The y of `x`, the same in two floats for a small scale, and the support's mask."""
+        """The y with warp(y) = x, the same y as a `Pair`, and whether `x` is in the support."""
 
     def noise_tails(self, z: Array, lost: Array) -> Tails:
         return self._normal.noise_tails(z, lost)

@@ -29,7 +29,9 @@ from jaxobj.distributions.registry import register_cross_entropy, register_entro
 
 
 class Weibull(Scaled):
-    """A waiting time that outlasts x ≥ 0 with probability exp(−(x/scale)^concentration).
+    """A waiting time, with P(X > x) = exp(−(x/scale)^concentration) for x ≥ 0.
+
+    With k the concentration, log_prob(x) = log(k/scale) + (k − 1)·log(x/scale) − (x/scale)^k.
 
     Args:
         concentration: The shape. Above 1 the hazard grows with time; 1 is the exponential.
@@ -130,9 +132,9 @@ class Weibull(Scaled):
         return POSITIVE.or_nan(self.concentration)
 
     def _log_time(self, given: Array) -> tuple[Array, Array, Array]:
-        """x, log(x/scale) and what rounding lost of that; 1, 0 and 0 unless 0 < x < ∞.
+        """x, log(x/scale) and the rounding error of that. They are 1, 0 and 0 unless 0 < x < ∞.
 
-        The concentration multiplies its error, and an exponential follows.
+        The error matters because it is multiplied by the concentration and then exponentiated.
         """
         scale, usable = self.checked_scale, (given > 0) & (given < jnp.inf)
         x = jnp.where(usable, given, 1)
@@ -186,7 +188,7 @@ def _kl_divergence(p: Weibull, q: Weibull) -> Array:
 
 
 def _compare(p: Weibull, q: Weibull) -> tuple[Array, Array, Array]:
-    """log(p.scale/q.scale); the log of q's mean cumulative hazard under p; the KL if that is 0."""
+    """log(p.scale/q.scale), h = log E_p[q's cumulative hazard], and the KL at h = 0."""
     ratio, step = divide(q._k, p._k), divide(q._k - p._k, p._k)
     step = refined(ratio, step)
     gap, shift = log_gamma_gap(ratio, step), log_ratio(p.checked_scale, q.checked_scale)

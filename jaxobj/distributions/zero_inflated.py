@@ -31,12 +31,13 @@ _NO_DERIVATIVE = (
 class ZeroInflated(Trials):
     """0 with the probability π, and otherwise a draw from `q`.
 
-    `log_prob` is log(π + (1 − π)·P_q(0)) at 0, and log(1 − π) plus q's elsewhere. A continuous `q`
-    has no probability at 0, and neither has `Truncated(Poisson(...), lower=1)`: those are hurdle
-    models, in which π is the whole chance of a zero.
+    log_prob(0) = log(π + (1 − π)·P_q(0)), and elsewhere log_prob(x) = log(1 − π) + q.log_prob(x).
+
+    P_q(0) is 0 for a continuous `q`, and for `Truncated(Poisson(...), lower=1)`. The result is then
+    a hurdle model, in which π is the whole probability of a zero.
 
     Args:
-        q: A distribution of single numbers: counts, or continuous ones.
+        q: A scalar distribution, either of counts or continuous.
         logits: The log-odds of an extra zero.
         probs: The share of extra zeros, in place of `logits`.
 
@@ -94,7 +95,7 @@ class ZeroInflated(Trials):
         return self._mix((lower < 0) & (upper >= 0), self.q.log_mass_between(lower, upper))
 
     def _mix(self, holds_zero: Array, own: Array) -> Array:
-        """The log-probability of a set, given q's and whether 0 is in it."""
+        """The log-probability of a set, given its log-probability under q and whether it has 0."""
         extra = self._coin
         each = jnp.broadcast_arrays(jnp.where(holds_zero, 0, -jnp.inf).astype(own.dtype), own)
         if extra.is_logit:
@@ -105,7 +106,7 @@ class ZeroInflated(Trials):
 
     def _score(self, x: Array, own: Array) -> Array:
         extra, zero = self._coin, x == 0
-        if not self.discrete:  # A density at 0 is no probability.
+        if not self.discrete:  # A density at 0 is not a probability mass.
             has_mass = is_point_mass(self.q, self._as_float(x)) | jnp.isnan(own)
             own = jnp.where(zero & ~has_mass, -jnp.inf, own)
         own = stored(own)
@@ -123,8 +124,8 @@ class ZeroInflated(Trials):
         if extra.is_logit:
             smaller, larger = odds / (1 + odds), 1 / (1 + odds)
             share = jnp.where(gap > 0, larger, smaller)
-            slope = jnp.where(gap > 0, smaller, larger) * others
-            slope = jnp.where(zero, slope, -extra.success.value)
+            grad = jnp.where(gap > 0, smaller, larger) * others
+            grad = jnp.where(zero, grad, -extra.success.value)
         else:
             # Without logarithms, so that the derivatives hold at a share of exactly 0 or 1.
             p, shift = extra.parameter, constant(jnp.where(extra.parameter == 0, at_zero, 0))
@@ -133,11 +134,11 @@ class ZeroInflated(Trials):
             mass = (1 - p) * exp(at_zero - shift)
             total = jnp.where(value == -jnp.inf, 1, p * spike + mass)
             share = divide(mass, total)
-            slope = divide(nonzero * spike, total)
-            slope = jnp.where(zero, slope, -reciprocal(jnp.where(p == 1, 1, 1 - p)))
-        live = jnp.isfinite(value) | jnp.isnan(extra.parameter)
-        terms = (own, jnp.where(zero, share, 1)), (extra.parameter, slope)
-        return with_slopes(value, *terms, where=live)
+            grad = divide(nonzero * spike, total)
+            grad = jnp.where(zero, grad, -reciprocal(jnp.where(p == 1, 1, 1 - p)))
+        has_gradient = jnp.isfinite(value) | jnp.isnan(extra.parameter)
+        terms = (own, jnp.where(zero, share, 1)), (extra.parameter, grad)
+        return with_slopes(value, *terms, where=has_gradient)
 
     def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:
         first, second = jax.random.split(key)
@@ -163,7 +164,7 @@ class ZeroInflated(Trials):
     @property
     @statistic
     def mode(self) -> Array:
-        """The likeliest value. Beside a density that is 0, unless there are no extra zeros."""
+        """The most likely value. For a continuous `q` it is 0, unless there are no extra zeros."""
         peak = self.q.mode
         if not self.discrete:
             log_share = self._coin.success.log

@@ -1,4 +1,4 @@
-"""Fitting: optax training, a solver with an honest verdict, and priors as weight decay."""
+"""Fitting: optax training, a solver that checks its convergence, and priors as weight decay."""
 
 from jaxobj._solver.status import ConvergenceWarning, Status
 from jaxobj.fit.adamw import implied_prior

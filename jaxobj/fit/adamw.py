@@ -1,4 +1,4 @@
-"""The prior that AdamW's decoupled weight decay stands for."""
+"""The prior that AdamW's decoupled weight decay implies."""
 
 import math
 from typing import Any
@@ -29,27 +29,27 @@ def implied_prior(
     eps: ArrayLike = 1e-8,
     select: Select = None,
 ) -> Prior:
-    """The Gaussian prior that pulls on the weights as AdamW's decay does.
+    """The Gaussian prior that has the same effect on the weights as AdamW's decay.
 
     Each weight has the precision `num_data · weight_decay · (√v̂ + eps)`, where v̂ is Adam's
     bias-corrected mean of its squared gradients. AdamW's step is
 
         −learning_rate · (m̂ + weight_decay · (√v̂ + eps) · w) / (√v̂ + eps),
 
-    so it rests where the gradient of the mean NLL balances this prior's.
+    so it stops where the gradient of the mean NLL cancels the gradient of this prior.
 
-    The prior depends on the data and on the run, since v̂ holds the noise of the batches. On a
-    network the run ends at a stationary point, which need not be a minimum. A run is near rest only
-    if `weight_decay` times the sum of its learning rates is well above 1.
+    The prior depends on the data and on the run, since v̂ includes the minibatch noise. For a
+    network, the run ends at a stationary point, which may not be a minimum. It gets close to that
+    point only if `weight_decay` times the sum of the learning rates is well above 1.
 
     Args:
         opt_state: Any optax state that holds one Adam state, or an NNX optimiser. The loss must
             have been a mean NLL. Leaves that Adam does not update get a flat prior.
-        weight_decay: AdamW's.
+        weight_decay: The scalar that was passed to AdamW.
         num_data: The total weight of the whole data set: its rows, or its unmasked tokens.
-        b2: AdamW's.
-        eps: AdamW's.
-        select: The leaves that decay, as for `gaussian_prior`. AdamW's `mask` serves.
+        b2: The scalar that was passed to AdamW.
+        eps: The scalar that was passed to AdamW.
+        select: The leaves that decay, as for `gaussian_prior`. You can pass AdamW's `mask`.
 
     Returns:
         A `gaussian_prior` whose `precision` is a tree like the parameters.

@@ -1,4 +1,4 @@
-"""Minibatches from one random order of the rows after another, inside a compiled loop."""
+"""Minibatches inside a compiled loop, with the rows shuffled again in each epoch."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -11,7 +11,7 @@ from jaxobj._core.rows import rows_of
 
 
 class Shuffle(NamedTuple):
-    """The endless sequence of rows that a key stands for, and how far it has been read."""
+    """The key that determines the order of the rows in every epoch, and the current position."""
 
     key: Array
     epoch: Array
@@ -68,7 +68,7 @@ def scan_batches(
         count = taken.sum()
         return (state, done + count, first + count * size - rows, following), (records, taken)
 
-    # The last batch starts in this many epochs, wherever in the first one the reading resumes.
+    # Enough epochs to reach the last batch, wherever in the first epoch the run resumes.
     epochs = jnp.arange(((steps - 1) * size + rows - 1) // rows + 1)
     start = state, 0, shuffle.place.astype(slots.dtype), order(0)
     (state, *_), (records, taken) = lax.scan(one_epoch, start, epochs)

@@ -30,22 +30,22 @@ class Comparison(NamedTuple):
     map: Solution
     """`minimize`'s result on the MAP objective."""
     params: PyTree
-    """Where the recipe ended."""
+    """The parameters after the optimiser's last step."""
     rate: Array
-    """The weight decay that the prior stands for."""
+    """The weight decay that corresponds to the prior."""
     distances: Array
-    """‖params − MAP‖ / ‖MAP‖ after each step."""
+    """‖params − MAP‖ / ‖MAP‖ after each step, of shape (steps,)."""
 
 
 def compare_weight_decay(
     loglik: Callable[..., Any], prior: Prior, params: PyTree, *data: Any, recipe: Recipe, steps: int
 ) -> Comparison:
-    """Runs a weight-decay recipe on the mean NLL alone, and measures its distance from the MAP.
+    """Runs an optimiser with weight decay on the mean NLL, and measures its distance from the MAP.
 
     Args:
-        loglik: As for `map_objective`. An observation is a row.
-        prior: A zero-mean Gaussian prior of one scale.
-        params: The starting point of both.
+        loglik: As for `map_objective`. Each row counts as one observation.
+        prior: A Gaussian prior with mean 0 and a single scale.
+        params: The starting point, for both the optimiser and `minimize`.
         *data: The data.
         recipe: `recipe(rate, mask)` returns an optax optimiser that decays the leaves in `mask`.
         steps: The number of full-batch steps.

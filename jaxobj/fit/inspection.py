@@ -1,7 +1,7 @@
-"""Finds out whether an optimiser that is handed a prior's gradient will end at the MAP.
+"""Checks whether an optimiser that receives a prior's gradient will end at the MAP.
 
-An optax optimiser is a pair of opaque functions, so this runs it on a tiny copy of the
-parameters and looks at its updates. The result can only lead to a refusal, never change a step.
+An optax optimiser is a pair of opaque functions, so this runs it on a tiny copy of the parameters
+and looks at its updates. The result can only raise an error. It never changes a step.
 """
 
 import dataclasses
@@ -31,8 +31,8 @@ class Behaviour(NamedTuple):
     ascends: Any = False
 
 
-def refuse_unfit(optimizer: Any, params: PyTree, state: optax.OptState, kinked: bool) -> None:
-    """Raises if `with_prior` round this optimiser would end elsewhere than at the MAP."""
+def check_optimizer(optimizer: Any, params: PyTree, state: optax.OptState, kinked: bool) -> None:
+    """Raises if this optimiser, wrapped in `with_prior`, would not end at the MAP."""
     seen = Behaviour() if searches_lines(state) else _behaviour(optimizer, params)
     if seen.sums or has_state(state, optax.ApplyEvery):
         raise ValueError(
@@ -54,7 +54,7 @@ def refuse_unfit(optimizer: Any, params: PyTree, state: optax.OptState, kinked: 
 
 
 def _behaviour(optimizer: Any, params: PyTree) -> Behaviour:
-    # Masks go by a leaf's path and rank, so the tiny copy keeps both.
+    # A mask may depend on a leaf's path and rank, so the tiny copy keeps both.
     shapes = jax.tree.map(
         lambda x: np.ones((1,) * np.ndim(x), np.float32) if is_float(x) else None, params
     )
@@ -89,13 +89,13 @@ def _experiment(optimizer: Any, ones: PyTree) -> Behaviour:
             return step(grads, state, params, grad_fn=lambda *_: grads)
         return step(grads, state, params, value=jnp.ones((), jnp.float32))
 
-    def travel(weight: Array, gradient: Array) -> Array:
-        """How far each leaf is told to move in all, while it is held at `weight`."""
+    def total_update(weight: Array, gradient: Array) -> Array:
+        """The sum of each leaf's updates, while the leaf is held at `weight`."""
 
         def advance(state: optax.OptState, _: None) -> tuple[optax.OptState, Array]:
             updates, new = update(weight, gradient, state)
             if isinstance(new, optax.contrib.ScheduleFreeState):
-                # Its updates hold the rounding of its averages, and the steps of z do not.
+                # Its updates include the rounding error of its averages. The steps of z do not.
                 updates = optax.tree.sub(new.z, state.z)  # pyright: ignore[reportAttributeAccessIssue]
             return new, jnp.stack([x.sum() for x in jax.tree.leaves(updates)])
 
@@ -103,10 +103,10 @@ def _experiment(optimizer: Any, ones: PyTree) -> Behaviour:
         return lax.scan(advance, state, length=_STEPS)[1].sum(0)
 
     trials = np.array([[1, 0], [0.5, 0], [1, 1]], np.float32)
-    large, small, pushed = lax.map(lambda trial: travel(*trial), trials)
+    large, small, pushed = lax.map(lambda trial: total_update(*trial), trials)
     sums = False
     if has_state(state := optimizer.init(ones), optax.MultiStepsState):
-        # At the start of a round, a mean forgets what it holds and a sum does not.
+        # At the start of a cycle, a running mean discards its old value and a running sum does not.
         held = optax.tree.get_all_with_path(state, "acc_grads")[0][1]
         filled = optax.tree.set(state, acc_grads=optax.tree.ones_like(held))
         held = optax.tree.get_all_with_path(update(1.0, 0.0, filled)[1], "acc_grads")[0][1]

@@ -1,7 +1,7 @@
-"""What an optimiser's state says about the run that left it.
+"""Reads the number of steps taken from an optimiser's state.
 
-Many states have a field named `count`, but some count within a cycle, and some sit inside a wrapper
-that skips steps. So only the kinds listed here are believed, and the run then confirms the count.
+Many states have a field named `count`, but some count within a cycle, and some are inside a wrapper
+that skips steps. So only the states listed here are trusted, and the count is checked afterwards.
 """
 
 from collections.abc import Iterator
@@ -26,7 +26,7 @@ _COUNTERS = frozenset(
         "MomoAdamState",
     }
 )
-# These update what they hold at every step.
+# These wrappers update their inner state at every step.
 _WRAPPERS = frozenset(
     {"tuple", "list", "dict", "OrderedDict", "PriorState", "MaskedState", "PartitionState"}
     | {"MultiTransformState", "ScheduleFreeState"}
@@ -44,7 +44,7 @@ def steps_taken(state: optax.OptState | None) -> Any:
     raise ValueError(_ADVICE)
 
 
-def advanced_by(params: PyTree, counted: Array | int, steps: int) -> PyTree:
+def check_step_count(params: PyTree, counted: Array | int, steps: int) -> PyTree:
     """The parameters, if the count rose by one at each step. Otherwise an error, or NaN."""
     if not is_concrete(counted):
         return jax.tree.map(lambda x: jnp.where(counted == steps, x, jnp.nan), params)

@@ -32,7 +32,7 @@ def stepper(
     optimizer: optax.GradientTransformation,
     share: float = 1.0,
 ) -> tuple[State, Step]:
-    """The first state, and a step on a batch that holds this `share` of the dataset's rows."""
+    """The initial state, and a step function for batches with this `share` of the rows."""
     # In bfloat16 a step below 1/256 of a weight would be rounded away.
     start = jax.tree.map(promote, trainable(params))
     state = optimizer.init(start)
@@ -72,7 +72,7 @@ def stepper(
         x, opt_state = state
         (value, record), grads = jax.value_and_grad(evaluate, has_aux=True)(x, smooth=any(kinks))
         value, record = evaluate(x) if any(kinks) else (value, record)
-        # An impossible observation has zero gradient, and training must not go on without it.
+        # An impossible observation has zero gradient. Make it NaN, so that it is not just ignored.
         guard = jnp.where(jnp.isfinite(value), 1.0, jnp.nan)
         grads = jax.tree.map(lambda g: g * guard.astype(g.dtype), grads)
         extra = {"value": value, "grad": grads, "value_fn": lambda x: evaluate(x)[0]}

@@ -18,7 +18,7 @@ from jaxobj._core.progress import Progress
 from jaxobj._core.trees import merged
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj.fit.batches import Shuffle, count_rows, scan_batches
-from jaxobj.fit.resuming import advanced_by, require_state, steps_taken
+from jaxobj.fit.resuming import check_step_count, require_state, steps_taken
 from jaxobj.fit.solution import params_of
 from jaxobj.fit.steps import Record, State, stepper
 from jaxobj.fit.weight_decay import require_optimizer
@@ -79,23 +79,24 @@ def train(
         params: The starting point. Its floating-point leaves are trained and returned in float32
             or wider. The Python floats of an Equinox module, such as a dropout rate, stay fixed.
         *data: Arrays, columns, frames or trees of them, with rows on the first axis.
-        optimizer: An optax optimiser. It gets the extra arguments of a line search, of SAM and
-            of Sophia. `optax.lookahead`, which has two sets of parameters, is refused.
+        optimizer: An optax optimiser. Line searches, SAM and Sophia get the extra arguments that
+            they need. `optax.lookahead`, which has two sets of parameters, raises an error.
         steps: The number of steps.
         sample_weight: A weight for each observation.
         batch_size: The rows in each step; by default all. The rows are shuffled in each epoch, and
             an epoch's last batch is filled up from the next epoch.
         shuffle_key: The key for shuffling; by default `jax.random.key(0)`.
         key: If given, the objective gets a fresh `key=` at each step, as for dropout.
-        opt_state: The state to resume from. With the same keys, two runs end as one long run does.
-        first_step: The steps already taken, which decide the next batches and keys. By default
-            it is the count in `opt_state`. An optimiser that does not count every step, such as
-            SGD or `optax.MultiSteps`, needs it.
-        has_aux: Whether a plain function returns `(value, aux)`. An objective knows that itself.
+        opt_state: The state to resume from. With the same keys, two runs equal one long run.
+        first_step: The number of steps already taken, which determines the next batches and keys.
+            By default it is the count in `opt_state`. Pass it for an optimiser that does not count
+            every step, such as SGD or `optax.MultiSteps`.
+        has_aux: Whether the function returns `(value, aux)`. Not needed for a jaxobj objective.
         progress: Whether to show a progress bar, with the data term.
 
     Returns:
-        A `Training`, with the last parameters, the optimiser's state and each step's values.
+        A `Training`, with the last parameters, the optimiser's state, and the objective's `values`
+        of shape (steps,).
 
     Examples:
         >>> result = train(lambda w: (w - 3.0) ** 2, 0.0, optimizer=optax.sgd(0.1), steps=100)
@@ -136,9 +137,9 @@ def train(
             "at the start and which were replaced as padding. Give those rows ordinary values."
         )
     if is_concrete(values) and not np.isfinite(values).all():
-        _blame_data(objective, params, data, weights, _keywords(key, 0))
+        _check_start(objective, params, data, weights, _keywords(key, 0))
     if counted:
-        trained = advanced_by(trained, steps_taken(state) - first, steps)
+        trained = check_step_count(trained, steps_taken(state) - first, steps)
     return Training(merged(trained, params), state, values, terms, aux)
 
 
@@ -186,7 +187,7 @@ def _keywords(key: Array | None, step: Array | int) -> dict[str, Any]:
     return {} if key is None else {"key": jax.random.fold_in(key, step)}
 
 
-def _blame_data(
+def _check_start(
     objective: Objective,
     params: PyTree,
     data: tuple[Any, ...],

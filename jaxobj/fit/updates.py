@@ -1,4 +1,4 @@
-"""Exact zeros for L1 terms, under any optimiser and with no step size."""
+"""Exact zeros for L1 terms, with any optimiser and without knowing its step size."""
 
 import functools
 from collections.abc import Callable

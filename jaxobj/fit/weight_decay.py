@@ -14,7 +14,7 @@ from jax import Array
 from jaxobj._core.checks import NON_NEGATIVE, POSITIVE, Range, is_concrete
 from jaxobj._core.trees import floating, merged, trainable
 from jaxobj._core.types import ArrayLike, PyTree
-from jaxobj.fit.inspection import refuse_unfit
+from jaxobj.fit.inspection import check_optimizer
 from jaxobj.fit.updates import has_state, kinked_update, searches_lines
 from jaxobj.objectives.minibatch import as_num_data
 from jaxobj.priors.densities import GaussianPrior, gaussian_prior
@@ -32,15 +32,15 @@ class PriorState(NamedTuple):
 def with_prior(
     optimizer: optax.GradientTransformation, prior: Callable[[PyTree], Any], num_data: ArrayLike
 ) -> optax.GradientTransformationExtraArgs:
-    """An optimiser for the *mean* NLL that ends at the MAP.
+    """Adds a prior to an optimiser, so that training on the *mean* NLL ends at the MAP.
 
-    The gradient of −log p(params)/num_data is added before `optimizer` sees the gradient, and
-    so before momentum or Adam's scaling. Decoupled decay (AdamW, Lion) adds it afterwards, and
-    ends somewhere else: see `implied_prior`. With full batches, L1 terms end in exact zeros.
+    The gradient of −log p(params)/num_data is added before `optimizer` sees the gradient, and so
+    before momentum or Adam's scaling. Decoupled decay (AdamW, Lion) is added afterwards, and ends
+    at a different point: see `implied_prior`. With full batches, L1 terms give exact zeros.
 
-    Wrap the whole chain. A transformation chained outside, such as clipping, cannot be seen from
-    here, and moves the point where training ends. Only accumulation (`optax.MultiSteps`) goes
-    outside.
+    Wrap the whole chain. A transformation outside `with_prior`, such as clipping, changes the point
+    where training ends, and this cannot be detected. Only gradient accumulation
+    (`optax.MultiSteps`) goes outside.
 
     Args:
         optimizer: A whole optax optimiser. `init` runs it on a tiny example, and raises if it
@@ -65,7 +65,7 @@ def with_prior(
         log_density = density.smooth_part(params) if smooth else density(params)
         return -log_density * share.astype(log_density.dtype)
 
-    def pulled(grads: PyTree, params: PyTree) -> PyTree:
+    def with_prior_gradient(grads: PyTree, params: PyTree) -> PyTree:
         return jax.tree.map(
             lambda moved, g, more: g + more.astype(g.dtype) if moved and g is not None else g,
             jax.tree.unflatten(jax.tree.structure(params), floating(params)),
@@ -80,7 +80,7 @@ def with_prior(
                 "with_prior wraps another with_prior, which would apply a prior twice. Wrap once, "
                 "and join priors on different leaves with first + second."
             )
-        refuse_unfit(optimizer, params, state, any(density.kinks(params)))
+        check_optimizer(optimizer, params, state, any(density.kinks(params)))
         return PriorState(state)
 
     def update(
@@ -100,10 +100,10 @@ def with_prior(
         if "value" in extra:
             extra["value"] = extra["value"] + penalty(params)
         if gradient := extra.get("grad_fn"):  # SAM steps by the gradient that this gives it.
-            extra["grad_fn"] = lambda x, *rest: pulled(gradient(x, *rest), x)
+            extra["grad_fn"] = lambda x, *rest: with_prior_gradient(gradient(x, *rest), x)
         if function := extra.get("obj_fn"):
             extra["obj_fn"] = lambda x: function(x) + penalty(x, smooth=True)
-        grads = pulled(grads, params)
+        grads = with_prior_gradient(grads, params)
         kinks = scale_kinks(density.kinks(params), share)
         updates, inner = kinked_update(optimizer, grads, state.inner, params, kinks, **extra)
         return updates, PriorState(inner)
@@ -112,11 +112,10 @@ def with_prior(
 
 
 def to_l2_coefficient(prior: Prior, num_data: ArrayLike) -> Array:
-    """λ = 1/(num_data·scale²): the weight decay, beside a mean NLL, that a prior stands for.
+    """The weight decay λ = 1/(num_data·scale²) that corresponds to a prior, for a mean NLL.
 
     Add it before the optimiser: `optax.chain(optax.add_decayed_weights(λ, prior.mask), adam)`.
-    It is not `optax.adamw`'s `weight_decay`, for which see `implied_prior`. Only a zero-mean
-    Gaussian of one scale has a λ.
+    It is not the `weight_decay` of `optax.adamw`: for that, see `implied_prior`.
 
     Args:
         prior: A `gaussian_prior` with mean 0 and one scale.
@@ -147,7 +146,7 @@ def to_l2_coefficient(prior: Prior, num_data: ArrayLike) -> Array:
 
 
 def from_l2_coefficient(value: ArrayLike, num_data: ArrayLike, *, select: Select = None) -> Prior:
-    """The Gaussian prior that the weight decay `value`, beside a mean NLL, stands for.
+    """The Gaussian prior N(0, 1/(num_data·λ)) that corresponds to a weight decay λ on a mean NLL.
 
     Args:
         value: The weight decay λ, which adds λ·w to the gradient of the mean NLL.

@@ -22,12 +22,13 @@ def map_objective(
 ) -> "LikelihoodObjective":
     """The negative log posterior, −Σ sample_weight·loglik − prior(params).
 
-    The data passed are taken to be all the data there is, so the objective's negative is the
-    log joint density that a sampler wants. For batches of the data, see `minibatch`.
+    The objective treats the data that you pass as the whole data set. Its negative is then the log
+    joint density, which is what an MCMC sampler needs. For minibatches, see `minibatch`.
 
     Args:
-        loglik: `loglik(params, *data)` returns one log-probability for each observation.
-        prior: `prior(params)` returns log p(params).
+        loglik: `loglik(params, *data)` returns one log-probability for each observation, as an
+            array with at least one axis.
+        prior: `prior(params)` returns the scalar log p(params).
         has_aux: Whether `loglik` returns `(log_probs, aux)`.
 
     Returns:
@@ -55,7 +56,8 @@ def mle_objective(loglik: Callable[..., Any], *, has_aux: bool = False) -> "Like
         has_aux: Whether `loglik` returns `(log_probs, aux)`.
 
     Returns:
-        An objective, to be called as that of `map_objective` is.
+        An objective: `objective(params, *data, sample_weight=None)` is a scalar to minimise, or
+        with `has_aux` the pair `(scalar, aux)`.
 
     Examples:
         >>> from jaxobj import Bernoulli
@@ -115,7 +117,7 @@ class LikelihoodObjective(Objective):
     def prior_terms(
         self, params: PyTree, kwargs: dict[str, Any], smooth: bool
     ) -> tuple[Array, Array]:
-        """The penalty and the constant."""
+        """Returns two scalars: the penalty and the constant."""
         zero = jnp.asarray(0.0)
         if self.prior is None:
             return zero, zero

@@ -19,12 +19,13 @@ from jaxobj.priors.prior import Prior
 def minibatch(objective: LikelihoodObjective, num_data: ArrayLike) -> "MinibatchObjective":
     """The objective per observation: a batch's mean NLL − log p(params)/num_data.
 
-    This is the scale at which learning rates and weight decay are quoted. Call the result as
-    `step_objective(params, *batch, sample_weight=None, count=None, **kwargs)`.
+    Learning rates and weight decays are usually given for this scale. Call the result as
+    `step_objective(params, *batch, sample_weight=None, count=None, **kwargs)`. It returns a scalar.
 
-    The keyword `count` divides the batch's weighted sum. With numeric weights it is required: pass
-    the expected weight of a batch. When a step is split over microbatches or shards, give each
-    piece the whole step's count. The pieces then add up, and the prior counts once.
+    The batch's weighted sum is divided by the keyword `count`. With numeric weights `count` is
+    required: pass the expected total weight of a batch. When a step is split over microbatches or
+    shards, pass the whole step's count to each piece. The pieces then add up to the step's
+    objective, and the prior counts once.
 
     Args:
         objective: From `mle_objective`, `map_objective` or `variational_objective`.

@@ -43,9 +43,9 @@ class Objective(Value, abc.ABC):
 
     With `has_aux` it is `(scalar, aux)`. Other keywords go to the log-likelihood or loss.
 
-    The properties and methods below tell a solver about the objective's structure. A wrapper, such
-    as `minibatch`, passes them on. Apart from its L1 terms, which `kinks` describes, an objective
-    that has a `likelihood` equals
+    The properties and methods below tell a solver about the objective's structure. A wrapper such
+    as `minibatch` forwards them. If an objective has a `likelihood`, then apart from its L1 terms,
+    which `kinks` describes, it equals
 
         scale(total weight) · Σ sample_weight · −likelihood.log_probs + regularizer(params).
     """
@@ -74,12 +74,12 @@ class Objective(Value, abc.ABC):
         return False
 
     def scale(self, total_weight: Array) -> Array:
-        """The factor on the weighted sum over the observations."""
+        """Returns the scalar factor that multiplies the weighted sum over the observations."""
         one = jnp.ones_like(total_weight)
         return divide_or_zero(one, total_weight) if self.is_per_observation else one
 
     def regularizer(self, params: PyTree) -> Array | float:
-        """The smooth terms that do not depend on the data."""
+        """Returns the scalar sum of the smooth terms that do not depend on the data."""
         return 0.0
 
     def __call__(
@@ -91,7 +91,12 @@ class Objective(Value, abc.ABC):
     def terms(
         self, params: PyTree, *data: Any, sample_weight: ArrayLike | None = None, **kwargs: Any
     ) -> Terms:
-        """The value as `.data`, `.penalty` and `.constant`, each rounded on its own."""
+        """The parts of the objective, for the same arguments as a call.
+
+        Returns:
+            The scalars `.data`, `.penalty` and `.constant`. They are computed separately, so a
+            large constant does not round away the other two.
+        """
         return self._called(params, data, sample_weight, kwargs)[0]
 
     def evaluate(
@@ -103,7 +108,7 @@ class Objective(Value, abc.ABC):
         *,
         smooth: bool,
     ) -> tuple[Array, Any]:
-        """The value and the auxiliary output, as by `split`."""
+        """Returns the scalar value and the auxiliary output, for the arguments of `split`."""
         terms, aux = self.split(params, data, sample_weight, kwargs, smooth=smooth)
         return terms.total, aux
 
@@ -117,16 +122,16 @@ class Objective(Value, abc.ABC):
         *,
         smooth: bool,
     ) -> tuple[Terms, Any]:
-        """The terms and the auxiliary output. `smooth` leaves out those in `kinks`."""
+        """Returns the `Terms` and the auxiliary output. `smooth` leaves out the L1 terms."""
 
     def kinks(self, params: PyTree) -> Kinks:
-        """The L1 term of each leaf of the parameters, or `None`."""
+        """Returns a list with the L1 term of each leaf of the parameters, or `None` for none."""
         return [None] * len(jax.tree.leaves(params))
 
     def _called(
         self, params: PyTree, data: tuple[Any, ...], weights: Any, kwargs: dict[str, Any]
     ) -> tuple[Terms, Any]:
-        """`split`, of arguments as a user passes them."""
+        """Checks and converts a user's arguments, and calls `split`."""
         named = {f"data{jax.tree_util.keystr(k)}": x for k, x in jax.tree.leaves_with_path(data)}
         require_one_index(named | {"sample_weight": weights})
         params, weights = from_frames(params, "params"), from_frames(weights, "sample_weight")
@@ -148,7 +153,7 @@ def prepared(
     batch_size: int | None = None,
     **kwargs: Any,
 ) -> tuple[Any, ...]:
-    """The data as a fit should see them, after refusing an integer start.
+    """Returns the data with its padding replaced. Raises if an integer parameter should be a float.
 
     The objective is evaluated on at most `batch_size` rows at a time.
     """

@@ -35,7 +35,7 @@ def log_likelihood(model: Callable[..., Any]) -> "LogLikelihood":
 
 
 class LogLikelihood(Value):
-    """A log-likelihood that keeps its model in view."""
+    """The result of `log_likelihood`. Solvers can read its `model`."""
 
     def __init__(self, model: Callable[..., Any]) -> None:
         self.model = as_pytree(model, "model")
@@ -66,11 +66,11 @@ class Likelihood(Value):
 
     @property
     def model(self) -> Callable[..., Any] | None:
-        """The function from parameters and inputs to a distribution, if one is in view."""
+        """The function from parameters and inputs to a distribution, or `None` if it is unknown."""
         return self.loglik.model if isinstance(self.loglik, LogLikelihood) else None
 
     def distribution(self, params: PyTree, data: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """What the model predicts for the observations, or `None` if no model is in view."""
+        """The model's distribution for the observations, or `None` if the model is unknown."""
         if not isinstance(self.loglik, LogLikelihood):
             return None
         return self.loglik.distribution(params, data, kwargs)

@@ -29,10 +29,10 @@ def regularized_objective(
     """A loss with a penalty: loss(params, *data) + alpha·penalty(params).
 
     Args:
-        loss: Returns a scalar. It is handed `sample_weight` only when one is given.
-        penalty: `l2_penalty()`, `l1_penalty()` or any function of the parameters.
-        alpha: The weight of the penalty.
-        has_aux: Whether `loss` returns `(scalar, aux)`. An objective knows that itself.
+        loss: Returns a scalar. It receives `sample_weight=` only if you pass one to the objective.
+        penalty: `l2_penalty()`, `l1_penalty()` or any scalar function of the parameters.
+        alpha: The weight of the penalty, a scalar.
+        has_aux: Whether `loss` returns `(scalar, aux)`. Not needed if `loss` is a jaxobj objective.
 
     Returns:
         An objective: `objective(params, *data, sample_weight=None)` is a scalar to minimise, or

@@ -32,16 +32,17 @@ def variational_objective(
 ) -> "VariationalObjective":
     """The negative ELBO, E_q[−Σ sample_weight·loglik] + KL(q‖prior), of a mean-field Gaussian q.
 
-    Call it as `objective({"loc": params, "log_scale": like_params}, *data, key=key)`. It is summed
-    over the data as a MAP objective is, so `minibatch` and `fit.train` scale it. Its negative
-    bounds log p(data) from below. The KL is exact for a Gaussian prior, and is otherwise estimated
-    from the draws. A leaf that the prior does not select has a flat prior.
+    Call it as `objective({"loc": params, "log_scale": like_params}, *data, key=key)`, where
+    `like_params` is a tree with the structure of `params`. Like a MAP objective it is summed over
+    the data, so `minibatch` and `fit.train` scale it in the same way. Its negative is a lower bound
+    on log p(data). The KL is exact for a Gaussian prior, and is otherwise estimated from the draws.
+    A leaf that the prior does not select has a flat prior.
 
     Args:
-        loglik: As for `map_objective`. If it takes `key=`, as for dropout, each draw of the
-            parameters gives it a key of its own.
+        loglik: As for `map_objective`. If it takes `key=`, for example for dropout, it gets a
+            different key for each draw of the parameters.
         prior: The prior over the model's parameters.
-        num_samples: The draws of the parameters that each call averages over.
+        num_samples: The number of draws of the parameters that each call averages over.
         has_aux: Whether `loglik` returns `(log_probs, aux)`. The first draw's aux is returned.
 
     Returns:
@@ -101,7 +102,7 @@ class _ExpectedLogLikelihood(Value):
 
 
 class VariationalObjective(LikelihoodObjective):
-    """A MAP objective averaged over a Gaussian, less that Gaussian's entropy."""
+    """A MAP objective averaged over a Gaussian, minus that Gaussian's entropy."""
 
     loglik: Any
 

@@ -25,7 +25,9 @@ from jaxobj.priors.terms import Selective, add_up, as_setting, copied
 def gaussian_prior(
     *, scale: PyTree = None, precision: PyTree = None, loc: PyTree = 0.0, select: Select = None
 ) -> Prior:
-    """N(loc, scale²) on each selected entry: the L2 penalty, and so weight decay.
+    """The prior N(loc, scale²) on each selected entry. It is the L2 penalty, or weight decay.
+
+    Each entry w adds −½·((w − loc)/scale)² − log(scale) − ½·log 2π.
 
     Args:
         scale: The standard deviation: a scalar, or a tree that is a prefix of the parameters.
@@ -95,7 +97,7 @@ def prior_from(distribution: Any, *, select: Select = None) -> Prior:
 
     Args:
         distribution: Any object with a `log_prob`, whose parameters broadcast to each leaf. One
-            with a kink, such as `AsymmetricLaplace`, holds entries exactly at its `loc`.
+            with a kink, such as `AsymmetricLaplace`, gives entries that are exactly its `loc`.
         select: The leaves covered, as for `gaussian_prior`.
 
     Returns:
@@ -163,7 +165,7 @@ class GaussianPrior(_Density):
         return new
 
     def _ordinary_precision(self) -> float | None:
-        """The one precision, if it is known now and weights of its scale can be squared."""
+        """The precision, if it is one concrete number and not so extreme that squares overflow."""
         width = self.precision if self.scale is None else self.scale
         if not isinstance(width, Array) or width.ndim or not is_concrete(width):
             return None
@@ -229,7 +231,7 @@ class DistributionPrior(_Density):
 
     def __init__(self, distribution: Any, select: Select) -> None:
         super().__init__(select)
-        # An object that is no pytree rides along as structure.
+        # An object that is not a pytree is stored as static data.
         plain = jax.tree_util.all_leaves([distribution])
         self.distribution = _Opaque(distribution) if plain else copied(distribution)
 
@@ -344,7 +346,7 @@ def _laplace_normalizer(rate: Array) -> Array:
 def _elastic_normalizer(rate: Array, precision: Array) -> Array:
     """−log ∫ exp(−rate·|w| − precision·w²/2) dw, which is a Gaussian's Mills ratio."""
     flat = (rate == 0) & (precision == 0)
-    # Three standard deviations out, erfc starts to cancel and its continued fraction is quick.
+    # Beyond three standard deviations the erfc form cancels, and the continued fraction is fast.
     steep = rate > 3 * jnp.sqrt(precision)
     gentle_precision = jnp.where(steep | flat, 1, precision)
     x = jnp.where(steep, 0, rate) / jnp.sqrt(2 * gentle_precision)

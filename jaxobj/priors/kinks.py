@@ -1,4 +1,4 @@
-"""L1 terms, which optimisers treat apart from the smooth part to end in exact zeros."""
+"""L1 terms. Optimisers handle them separately from the smooth part, to reach exact zeros."""
 
 from typing import Any, NamedTuple
 
@@ -39,7 +39,7 @@ def as_l1_term(declared: Any) -> Kink | None:
 
 
 def off_kink(x: Array, kink: Kink) -> Array:
-    """`x`, with each coordinate that is at its kink moved up by a few units of rounding."""
+    """`x`, with each coordinate that is at its kink moved up by a few ulps."""
     x = as_float(x, "a parameter")
     info, fixed = jnp.finfo(x.dtype), constant(x)
     step = jnp.maximum(2 * float(info.eps) * jnp.abs(fixed), float(info.tiny) ** 0.5)
@@ -65,7 +65,7 @@ def least_subgradient(gradient: Array, x: Array, kink: Kink | None) -> Array:
 
 
 def heading(subgradient: Array, x: Array, kink: Kink) -> Array:
-    """The side of its kink that each coordinate is on, or may leave it for: −1, 0 or 1."""
+    """The side of its kink that each coordinate is on, or would move to if at it: −1, 0 or 1."""
     side = jnp.sign(offset(x, kink))
     return jnp.where(side == 0, -jnp.sign(subgradient).astype(x.dtype), side)
 

@@ -10,7 +10,7 @@ from jaxobj.priors.terms import Selective, add_up
 
 
 def l2_penalty(select: Select = None) -> "Penalty":
-    """penalty(params) = ½‖w‖². With the ½, its weight α is both a precision and a decay rate.
+    """penalty(params) = ½‖w‖². Because of the ½, its weight α is the precision or decay rate.
 
     Args:
         select: The leaves covered, as for `gaussian_prior`.

@@ -25,7 +25,7 @@ Moments = tuple[Array | None, Array]
 class Prior(Term):
     """`prior(params)` is log p(params). Leaves that it does not select have log-density 0.
 
-    `first + second` is the prior that is each on its own leaves; an overlap is an error.
+    `first + second` combines two priors on different leaves. An overlap raises an error.
 
     A subclass needs only `__call__`. The attributes that its `__init__` sets are its leaves.
     """
@@ -34,15 +34,16 @@ class Prior(Term):
     """Whether the density integrates to 1 over the leaves that it covers, as the evidence needs."""
 
     def split(self, params: PyTree) -> tuple[Array, Array]:
-        """−log p(params) as two terms: the one that depends on the parameters, and a constant."""
+        """Returns two scalars that add up to −log p(params): the varying part, and a constant."""
         total = -self(params)
         return total, jnp.zeros_like(total)
 
     def kink(self, params: PyTree) -> PyTree:
         """The corners of −log p(params), which `minimize` and `train` then handle exactly.
 
-        Return one `Kink` for every leaf that the prior covers, or a tree like `params` with a
-        `Kink` or `None` for each leaf.
+        Returns:
+            A single `Kink`, which is used for all the prior's leaves, or a tree like `params` with
+            a `Kink` or `None` for each leaf. The default is `None`, for a smooth prior.
         """
         return None
 
@@ -68,11 +69,14 @@ class Prior(Term):
         return add_up([value, *map(jnp.asarray, costs)])
 
     def moments(self, params: PyTree) -> list[Moments | None] | None:
-        """If this is a Gaussian: each leaf's mean and precision, or `None` for one left out."""
+        """Returns each leaf's mean and precision, or `None` if this prior is not Gaussian.
+
+        The entry for a leaf that is not selected is `None`.
+        """
         return None
 
     def sharpened(self, factor: Array) -> "Prior":
-        """If this is a Gaussian: the same, with its precision multiplied by `factor`."""
+        """Returns this Gaussian prior with its precision times `factor`. Other priors raise."""
         raise TypeError(f"{self!r} is not a Gaussian prior, and so has no precision to scale.")
 
     def __add__(self, other: Callable[[PyTree], Any]) -> "Prior":
@@ -131,7 +135,7 @@ class SumPrior(Prior):
         return SumPrior(*(part.sharpened(factor) for part in self.parts))
 
     def _refuse_overlap(self, params: PyTree) -> None:
-        # A term that is not normalised is a factor, which may lie over any other.
+        # A term that is not normalised is just a factor, so it may overlap any other.
         masks = [x.selected(params) for x in self.parts if x.normalized]
         rows = zip(leaves_with_paths(params), *masks, strict=True)
         if twice := [path for (path, _), *flags in rows if sum(flags) > 1]:

@@ -20,7 +20,7 @@ def gaussian_product(*priors: Prior) -> Prior:
     """The normalised product of Gaussian priors, which may overlap.
 
     On each entry the precisions add, and the mean is the precision-weighted mean of the means.
-    Use it for weight decay beside elastic weight consolidation, or for several earlier tasks.
+    Use it to combine weight decay with elastic weight consolidation, or several earlier tasks.
 
     Args:
         *priors: Results of `gaussian_prior`.
@@ -80,7 +80,7 @@ class GaussianProduct(Prior):
 
 
 def _combine(factors: list[tuple[Array | None, Array, Array]]) -> tuple[Array, Array, Array]:
-    """The mean, precision·unit² and the unit. That is the least scale, so nothing overflows."""
+    """The mean, precision·unit² and the unit. The unit is the smallest scale, to avoid overflow."""
     factors = with_rank(promote(factors), max(x.ndim for x in jax.tree.leaves(factors)))
     unit = constant(functools.reduce(jnp.minimum, (own / jnp.sqrt(x) for _, x, own in factors)))
     unit = jnp.where(unit == jnp.inf, 1, unit)

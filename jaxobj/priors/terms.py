@@ -27,30 +27,30 @@ Entry = TypeVar("Entry")
 
 
 class Term(Value, abc.ABC):
-    """A function of the parameters that is a smooth part and, perhaps, L1 kinks.
+    """A function of the parameters: a smooth part, plus optional L1 terms (kinks).
 
-    Optimisers ask for the two apart, to end in exact zeros.
+    Optimisers handle the two separately, to reach exact zeros.
     """
 
     @abc.abstractmethod
     def __call__(self, params: PyTree) -> Array: ...
 
     def mask(self, params: PyTree) -> PyTree:
-        """A tree of bools like `params`, True where this applies. It serves as optax's `mask=`."""
+        """Returns a tree of bools like `params`, True where this applies, as for optax's `mask`."""
         return jax.tree.unflatten(jax.tree.structure(params), self.selected(params))
 
     def selected(self, params: PyTree) -> list[bool]:
-        """Whether this covers each leaf: by default, whether its value depends on the leaf."""
+        """Returns a list with a bool for each leaf. By default, whether the value depends on it."""
         program = jax.make_jaxpr(lambda x: self(merged(x, params)))(trainable(params))
         read = iter(inputs_read(program.jaxpr, [True]))
         return [moved and next(read) for moved in floating(params)]
 
     def smooth_part(self, params: PyTree) -> Array:
-        """The function without its kinks, up to a constant."""
+        """Returns the scalar value without the L1 terms, up to a constant."""
         return self(params)
 
     def kinks(self, params: PyTree) -> Kinks:
-        """The L1 term of each leaf, or `None`."""
+        """Returns a list with the L1 term of each leaf, or `None` for a leaf that has none."""
         return [None] * len(jax.tree.leaves(params))
 
 
@@ -102,7 +102,7 @@ class Selective(Term):
 
 
 def as_setting(tree: PyTree, name: str, allowed: Range | None = None) -> PyTree:
-    """Copies a tree, so that a setting neither moves nor is donated with the model it came from."""
+    """Copies a tree, so that updating or donating the original model does not affect it."""
     if isinstance(tree, str):
         raise TypeError(f"{name} must be a number or a tree of them, but is the text {tree!r}.")
 
@@ -116,7 +116,7 @@ def as_setting(tree: PyTree, name: str, allowed: Range | None = None) -> PyTree:
 
 
 def copied(tree: PyTree) -> PyTree:
-    """The tree, with arrays of its own. What is known now stays known under `jit`."""
+    """The tree, with its arrays copied. Concrete arrays stay concrete under `jit`."""
 
     def copy(leaf: Any) -> Any:
         if not isinstance(leaf, Array) or not is_concrete(leaf):
@@ -128,7 +128,7 @@ def copied(tree: PyTree) -> PyTree:
 
 
 def add_up(terms: Iterable[Array]) -> Array:
-    """The sum of scalars, pairwise, so that neither rounding nor the graph's depth piles up."""
+    """The pairwise sum of scalars, which keeps the rounding error and the graph's depth small."""
     terms = promote(list(terms))
     while len(terms) > 1:
         terms = [functools.reduce(operator.add, terms[i : i + 2]) for i in range(0, len(terms), 2)]

@@ -41,7 +41,7 @@ def marked(case, dtype):
         if case not in TAIL_CASES or re.search(pattern, case.name)
     ],
 )
-def test_values_and_gradients_keep_their_digits(case, dtype):
+def test_values_and_gradients_are_accurate(case, dtype):
     true = truth(case, COUNT, dtype)
     # Formulas are compiled even in an eager call, so one precision of the basic cases covers those.
     for compiled in (True, False) if dtype == "float32" and case not in COSTLY else (True,):

@@ -57,9 +57,9 @@ def test_the_edges_of_a_sparse_target():
     np.testing.assert_allclose(
         values(z), [-np.log(0.8), -np.log(0.6), nan, inf, inf, inf, nan], 1e-6
     )
-    slopes = jax.grad(lambda z: values(z).sum())(z)
-    np.testing.assert_allclose(slopes[:2], [[-0.05, 0, -0.15, 0.2], [0.2, 0, -0.4, 0.2]], 1e-5)
-    np.testing.assert_array_equal(slopes[2:], 0)
+    grads = jax.grad(lambda z: values(z).sum())(z)
+    np.testing.assert_allclose(grads[:2], [[-0.05, 0, -0.15, 0.2], [0.2, 0, -0.4, 0.2]], 1e-5)
+    np.testing.assert_array_equal(grads[2:], 0)
     np.testing.assert_allclose(entropy(p)[:4], [stats.entropy([3, 1]), 0, nan, inf], rtol=1e-6)
 
 

@@ -14,7 +14,7 @@ from jaxobj import Beta, Censored, Independent, Mixture, Normal, Poisson, Weibul
 CLAIMS = jaxobj.Tweedie(mean=[1.0, 2.0], dispersion=1.0, power=1.5)
 
 
-def test_the_slope_and_curvature_at_a_weight_of_zero_are_the_true_ones():
+def test_the_gradient_and_curvature_at_a_weight_of_zero_are_the_true_ones():
     ratio = stats.norm.pdf(2, 3) / stats.norm.pdf(2, 0)
 
     def mixed(w):
@@ -24,8 +24,8 @@ def test_the_slope_and_curvature_at_a_weight_of_zero_are_the_true_ones():
         return ZeroInflated(Poisson(rate=np.log(ratio)), probs=w).log_prob(0)
 
     for function in (mixed, inflated):
-        slope, curvature = jax.jit(jax.value_and_grad(jax.grad(function)))(0.0)
-        np.testing.assert_allclose([slope, curvature], [ratio - 1, -((ratio - 1) ** 2)], 1e-5)
+        grad, curvature = jax.jit(jax.value_and_grad(jax.grad(function)))(0.0)
+        np.testing.assert_allclose([grad, curvature], [ratio - 1, -((ratio - 1) ** 2)], 1e-5)
 
 
 @pytest.mark.parametrize("weights", [{"probs": [1.0, 0.0]}, {"logits": [0.0, -inf]}])
@@ -93,9 +93,9 @@ def test_bounds_differ_by_row_and_may_be_infinite():
 def test_tails_at_the_ends_of_the_line(make, twin):
     x = np.array([-inf, inf, nan, -1, 0, 1, 3])
     for method, want in (("log_cdf", twin.logcdf(x)), ("log_survival", twin.logsf(x))):
-        got, slopes = jax.jvp(lambda s, name=method: getattr(make(s), name)(x), (2.0,), (1.0,))
+        got, grads = jax.jvp(lambda s, name=method: getattr(make(s), name)(x), (2.0,), (1.0,))
         np.testing.assert_allclose(got, want, rtol=1e-6)
-        assert not slopes[:3].any() and np.isfinite(slopes).all()
+        assert not grads[:3].any() and np.isfinite(grads).all()
         assert np.isnan(getattr(make(jnp.array(-1.0)), method)(x)).all()
 
 
@@ -123,8 +123,8 @@ def test_densities_at_the_ends_of_their_supports():
 
 
 def test_certain_counts_have_no_entropy():
-    rate, slope = jax.value_and_grad(lambda r: jaxobj.entropy(Poisson(rate=r)))(0.0)
-    assert rate == slope == 0
+    rate, grad = jax.value_and_grad(lambda r: jaxobj.entropy(Poisson(rate=r)))(0.0)
+    assert rate == grad == 0
     assert not jaxobj.entropy(jaxobj.Binomial([0, 5, 5], probs=[0.5, 0, 1])).any()
     assert np.isnan(jaxobj.entropy(jaxobj.Binomial(2.5, probs=0.5)))
 

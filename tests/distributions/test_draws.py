@@ -66,7 +66,7 @@ def test_draws_follow_the_distribution_and_moments_match_scipy(family):
     ],
 )
 @pytest.mark.slow
-def test_draws_stay_right_where_rejection_sampling_loses_its_digits(q, twin):
+def test_draws_stay_right_where_rejection_sampling_is_inaccurate(q, twin):
     ordered = np.sort(np.asarray(q.sample(KEY, COUNT), float), 0)
     middle = (twin.cdf(ordered) + twin.cdf(ordered - q.discrete)) / 2
     ranks = stats.rankdata(ordered, axis=0) / COUNT

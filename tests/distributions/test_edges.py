@@ -100,11 +100,11 @@ def check_limits(function, oracle, points, wrt, floor=0, one_array=False):
 
     def derivatives(*x):
         def gradient(*x):
-            value, slopes = jax.value_and_grad(function, wrt)(*x)
-            return jnp.stack(slopes), (value, jnp.stack(slopes))
+            value, grads = jax.value_and_grad(function, wrt)(*x)
+            return jnp.stack(grads), (value, jnp.stack(grads))
 
-        hessian, (value, slopes) = jax.jacfwd(gradient, wrt, has_aux=True)(*x)
-        return value, slopes, jnp.stack(hessian)
+        hessian, (value, grads) = jax.jacfwd(gradient, wrt, has_aux=True)(*x)
+        return value, grads, jnp.stack(hessian)
 
     points, wrong = list(points), []
     results = quick_jit(jax.vmap(derivatives))(*np.array(points, np.float32).T)
@@ -242,12 +242,12 @@ def masked_measures(z):
 def test_every_way_of_writing_a_mask_removes_the_class():
     rows = np.float32([[1.5, mask, 0.5] for mask in (-inf, -1e9, LEAST)])
     both = jax.jit(jax.vmap(lambda z: (masked_measures(z), jax.jacfwd(masked_measures)(z))))
-    values, slopes = map(np.asarray, both(rows))
+    values, grads = map(np.asarray, both(rows))
     p, q = oracles.softmax([1.5, 1.5]), oracles.softmax([1.5, 0.5])
     true = [-mp.log(q[0]), oracles.cross_entropy(q, q), oracles.cross_entropy(p, q)]
     np.testing.assert_allclose(values, np.float64([[*true, oracles.kl(p, q)]] * 3), rtol=1e-5)
-    np.testing.assert_array_equal(slopes[..., 1], 0)
-    np.testing.assert_allclose(slopes[1:], slopes[[0, 0]], atol=1e-6, equal_nan=False)
+    np.testing.assert_array_equal(grads[..., 1], 0)
+    np.testing.assert_allclose(grads[1:], grads[[0, 0]], atol=1e-6, equal_nan=False)
 
 
 @pytest.mark.parametrize(
@@ -297,7 +297,7 @@ EXTREMES = {
 }
 
 
-def slope(oracle, x, i):
+def grad(oracle, x, i):
     ahead, behind = ([*x[:i], x[i] + step, *x[i + 1 :]] for step in (1e-50, -1e-50))
     return (oracle(*ahead) - oracle(*behind)) / 2e-50
 
@@ -315,16 +315,16 @@ def test_extreme_inputs_are_right_wherever_float32_holds_the_answer(name):
         with mp.workdps(180):
             x = [mp.mpf(float(v)) for v in point]
             true = float(case.oracle(*x))
-            slopes = np.float64([slope(case.oracle, x, i) for i in case.parameters])
+            grads = np.float64([grad(case.oracle, x, i) for i in case.parameters])
         if abs(true) > LARGEST:
             right = value == np.sign(true) * inf
         else:
-            held = np.abs(slopes) < LARGEST
+            held = np.abs(grads) < LARGEST
             right = agrees(value, true, 1e-5, case.floor) and agrees(
-                gradient[held], slopes[held], 1e-4
+                gradient[held], grads[held], 1e-4
             )
         if not right:
-            wrong.append(f"at {point}: {value}, {gradient} != {true}, {slopes}")
+            wrong.append(f"at {point}: {value}, {gradient} != {true}, {grads}")
     assert not wrong, "\n".join(wrong)
 
 
@@ -336,9 +336,9 @@ def test_gamma_at_zero_is_infinite_with_zero_gradient_unless_it_is_exponential()
     np.testing.assert_array_equal(in_rate, [0, 0.5, 0])
 
 
-def test_laplace_has_zero_slope_at_its_kink():
-    slopes = jax.grad(lambda loc, x: Laplace(loc, 2.0).log_prob(x), (0, 1))(1.0, 1.0)
-    assert slopes == (0, 0)
+def test_laplace_has_zero_gradient_at_its_kink():
+    grads = jax.grad(lambda loc, x: Laplace(loc, 2.0).log_prob(x), (0, 1))(1.0, 1.0)
+    assert grads == (0, 0)
 
 
 def test_no_trials_give_no_successes_for_certain():
@@ -385,7 +385,7 @@ CONSTANTS = {
 
 @pytest.mark.parametrize("name", CONSTANTS)
 @pytest.mark.slow
-def test_folding_any_one_input_as_a_constant_keeps_the_digits(name):
+def test_folding_any_one_input_as_a_constant_loses_no_accuracy(name):
     case, point = NAMED[name], np.float32(CONSTANTS[name]).tolist()
 
     def each_way(*x):

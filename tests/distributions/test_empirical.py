@@ -59,8 +59,8 @@ def test_weights_are_frequencies_and_zero_removes_a_sample():
 
 def test_the_entropy_is_differentiable_in_the_weights():
     gradient = jax.grad(lambda w: entropy(Empirical(SAMPLES, sample_weight=w)))(WEIGHTS)
-    slopes = (-np.log(FREQUENCIES) - stats.entropy(FREQUENCIES)) / WEIGHTS.sum()
-    np.testing.assert_allclose(gradient, [*slopes[[1, 0, 1, 1]], 0, 0], rtol=1e-5)
+    grads = (-np.log(FREQUENCIES) - stats.entropy(FREQUENCIES)) / WEIGHTS.sum()
+    np.testing.assert_allclose(gradient, [*grads[[1, 0, 1, 1]], 0, 0], rtol=1e-5)
 
 
 @pytest.mark.parametrize(
@@ -81,9 +81,9 @@ def test_many_weights_are_summed_without_drift():
     "family", [Exponential, lambda rate: Poisson(rate=rate)], ids=["foreign", "own"]
 )
 def test_padding_leaves_the_cross_entropy_and_its_gradient_finite(family):
-    value, slope = jax.jit(jax.value_and_grad(lambda r: cross_entropy(PADDED, family(r))))(2.0)
+    value, grad = jax.jit(jax.value_and_grad(lambda r: cross_entropy(PADDED, family(r))))(2.0)
     true = (1.2 - log(2), 0.1) if family is Exponential else (2 - 0.6 * log(2), 0.7)
-    np.testing.assert_allclose((value, slope), true, rtol=1e-5)
+    np.testing.assert_allclose((value, grad), true, rtol=1e-5)
 
 
 def test_the_cross_entropy_of_vector_samples_has_one_value_for_each_of_a_batch():
@@ -119,13 +119,13 @@ def test_the_kl_to_a_discrete_family_has_the_cross_entropys_gradient(family, mas
     def both(t):
         return jnp.stack([kl_divergence(PADDED, family(t)), cross_entropy(PADDED, family(t))])
 
-    values, slopes = jax.jit(lambda t: jax.jvp(both, (t,), (1.0,)))(0.5)
+    values, grads = jax.jit(lambda t: jax.jvp(both, (t,), (1.0,)))(0.5)
     true = special.rel_entr(FREQUENCIES, masses).sum(), -FREQUENCIES @ np.log(masses)
     np.testing.assert_allclose(values, true, rtol=1e-5)
-    np.testing.assert_allclose(slopes[0], slopes[1], rtol=1e-5, equal_nan=False)
+    np.testing.assert_allclose(grads[0], grads[1], rtol=1e-5, equal_nan=False)
 
 
-def test_the_kl_to_a_nearly_certain_coin_keeps_its_digits():
+def test_the_kl_to_a_nearly_certain_coin_is_accurate():
     p = Empirical([True, False], sample_weight=[1e6, 1.0])
     with mp.workdps(50):
         rare, other = 1 / mp.mpf(10**6 + 1), 1 / (1 + mp.exp(13))
@@ -133,7 +133,7 @@ def test_the_kl_to_a_nearly_certain_coin_keeps_its_digits():
     np.testing.assert_allclose(kl_divergence(p, Bernoulli(logits=13.0)), float(true), rtol=1e-5)
 
 
-def test_the_kl_to_a_close_categorical_keeps_its_digits():
+def test_the_kl_to_a_close_categorical_is_accurate():
     probs = np.float32([0.25, 0.2501, 0.4999])
     true = stats.entropy([1, 1, 2], np.float64(probs))
     got = kl_divergence(Empirical([0, 1, 2, 2]), Categorical(probs=probs))

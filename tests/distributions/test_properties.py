@@ -117,12 +117,12 @@ def test_two_derivatives_in_both_modes_match_differences_and_the_fisher_matrix(f
         got = measures(family, family(*p), family(*q), x if "x" in family.fixed else observed)
         return jnp.stack(list(got.values()))
 
-    def slopes(vector):
+    def grads(vector):
         jacobian, value = jax.jacfwd(lambda v: (function(v),) * 2, has_aux=True)(vector)
         return jacobian, (value, jacobian)
 
     # Reverse over forward. The tests of padding and edges take the other order.
-    compiled = quick_jit(jax.jacrev(slopes, has_aux=True))
+    compiled = quick_jit(jax.jacrev(grads, has_aux=True))
     steps = 1e-5 * np.eye(len(apart))
     results = [jax.tree.leaves(compiled(v)) for v in (apart, *(apart + steps), *(apart - steps))]
     second, value, first = (np.stack(order, -1) for order in zip(*results, strict=True))
@@ -150,8 +150,8 @@ def test_padding_is_removed_by_zero_weight_and_invalid_arrays_give_nan(family):
     @quick_jit
     def derivatives(*inputs):
         def gradient(*inputs):
-            (mean, log_prob), slopes = jax.value_and_grad(loss, (0, 1), has_aux=True)(*inputs)
-            return slopes[0], (log_prob, mean, *slopes)
+            (mean, log_prob), grads = jax.value_and_grad(loss, (0, 1), has_aux=True)(*inputs)
+            return grads[0], (log_prob, mean, *grads)
 
         hessian, rest = jax.jacfwd(gradient, has_aux=True)(*inputs)
         return (*rest, hessian)
@@ -164,8 +164,8 @@ def test_padding_is_removed_by_zero_weight_and_invalid_arrays_give_nan(family):
         np.testing.assert_allclose(actual, expected, rtol=1e-6, equal_nan=False)
 
     # Even with weight, they have no gradient.
-    for slopes in derivatives(vector, padded, np.float32([0, 1, 1]))[2:]:
-        np.testing.assert_array_equal(slopes, 0)
+    for grads in derivatives(vector, padded, np.float32([0, 1, 1]))[2:]:
+        np.testing.assert_array_equal(grads, 0)
 
     for name, value in family.invalid.items():
         broken = flatten(list({**family.p, name: value}.values()))[0]

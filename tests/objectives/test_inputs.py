@@ -37,11 +37,11 @@ def test_the_squared_error_of_large_integers_is_exact():
     assert jax.jit(mse)(SECONDS + 10, SECONDS) == pytest.approx(100)
     assert mse(pd.Series(1000 * SECONDS + 10), list(1000 * SECONDS)) == pytest.approx(100)
     assert mse(SECONDS + 0.5, SECONDS) == pytest.approx(0.25)
-    slopes = jax.jit(jax.grad(mse))(jnp.full(60, 1.7e9), SECONDS)
-    np.testing.assert_allclose(slopes, -np.arange(60) / 30, rtol=1e-6)
+    grads = jax.jit(jax.grad(mse))(jnp.full(60, 1.7e9), SECONDS)
+    np.testing.assert_allclose(grads, -np.arange(60) / 30, rtol=1e-6)
 
 
-def test_a_large_integer_observation_keeps_its_digits():
+def test_a_large_integer_observation_is_accurate():
     want = stats.norm.logpdf(np.arange(60), 0, 10)
     np.testing.assert_allclose(Normal(1.7e9, 10.0).log_prob(SECONDS), want, rtol=1e-6)
     vectors = jaxobj.MultivariateNormal([1.7e9], covariance=[[100.0]])
@@ -170,7 +170,7 @@ def test_a_fill_value_of_zero_weight_leaves_the_gradient_alone(make):
     )
 
 
-def test_the_gradient_of_many_look_ups_in_an_empirical_keeps_its_digits():
+def test_the_gradient_of_many_look_ups_in_an_empirical_is_accurate():
     y = np.random.default_rng(0).integers(3, size=10**6)
     weights = np.array([3.0, 2.0, 1.0])
     got = jax.grad(lambda w: nll(Empirical([0, 1, 2], sample_weight=w), y))(weights)

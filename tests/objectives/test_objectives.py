@@ -81,28 +81,28 @@ MAKERS = {
 }
 
 
-@pytest.mark.parametrize(("make", "slope"), MAKERS.values(), ids=MAKERS)
+@pytest.mark.parametrize(("make", "grad"), MAKERS.values(), ids=MAKERS)
 class TestEveryObjective:
-    def test_it_can_be_mapped_over_and_differentiated(self, make, slope):
+    def test_it_can_be_mapped_over_and_differentiated(self, make, grad):
         settings = np.float32([0.5, 20.0])
         gradient = jax.grad(lambda objective: objective(W, X, Y))
         got = jax.jit(jax.vmap(jax.grad(lambda a: make(a)(W, X, Y))))(settings)
-        np.testing.assert_allclose(got, slope(settings), rtol=1e-5)
+        np.testing.assert_allclose(got, grad(settings), rtol=1e-5)
         trees = jax.jit(jax.vmap(gradient))(jax.vmap(make)(settings))
-        np.testing.assert_allclose(jax.tree.leaves(trees)[0], slope(settings), rtol=1e-5)
+        np.testing.assert_allclose(jax.tree.leaves(trees)[0], grad(settings), rtol=1e-5)
 
-    def test_a_new_setting_does_not_recompile(self, make, slope):
+    def test_a_new_setting_does_not_recompile(self, make, grad):
         traces = []
         call = jax.jit(lambda objective: traces.append(1) or objective(W, X, Y))
         assert call(make(2)) != call(make(3.0))
         assert len(traces) == 1
 
-    def test_float32_stays_float32_under_x64(self, make, slope, x64):
+    def test_float32_stays_float32_under_x64(self, make, grad, x64):
         options = {"sample_weight": WEIGHTS > 0}
         value, gradient = jax.eval_shape(jax.value_and_grad(make(2)), W, X, Y, **options)
         assert value.dtype == gradient.dtype == jnp.float32
 
-    def test_an_invalid_array_setting_gives_nan(self, make, slope):
+    def test_an_invalid_array_setting_gives_nan(self, make, grad):
         value, gradient = jax.jit(jax.value_and_grad(make(jnp.array(-1.0))))(W, X, Y)
         assert np.isnan(value)
         assert np.isnan(gradient).all()

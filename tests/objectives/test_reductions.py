@@ -50,13 +50,13 @@ PADDED = {
 }
 
 
-@pytest.mark.parametrize(("loss", "rows", "slopes"), PADDED.values(), ids=PADDED)
+@pytest.mark.parametrize(("loss", "rows", "grads"), PADDED.values(), ids=PADDED)
 @pytest.mark.parametrize("dtype", [bool, np.float32])
-def test_padding_leaves_the_value_and_gradient_of_the_other_rows(loss, rows, slopes, dtype):
+def test_padding_leaves_the_value_and_gradient_of_the_other_rows(loss, rows, grads, dtype):
     function = jax.jit(jax.value_and_grad(loss))
     value, gradient = function(Z, sample_weight=KEPT.astype(dtype))
     np.testing.assert_allclose(value, rows[KEPT].mean(), rtol=1e-5)
-    np.testing.assert_allclose(gradient, slopes * KEPT[:, None] / 2, rtol=1e-5)
+    np.testing.assert_allclose(gradient, grads * KEPT[:, None] / 2, rtol=1e-5)
     value, gradient = function(Z, sample_weight=np.zeros(4, dtype))
     assert value == 0
     np.testing.assert_array_equal(gradient, 0)
@@ -86,7 +86,7 @@ def test_a_negative_weight_or_count_gives_nan(options):
 
 
 @pytest.mark.parametrize("unit", [1e-25, 1.0, 1e25])
-def test_the_slope_in_a_weight_is_its_values_distance_from_the_mean(unit):
+def test_the_gradient_in_a_weight_is_its_values_distance_from_the_mean(unit):
     weights = jnp.array([1.0, 3.0, 0.0]) * unit
     gradient = jax.grad(lambda w: weighted_mean([1.0, 5.0, 2.0], sample_weight=w))(weights)
     np.testing.assert_allclose(gradient, np.array([-3, 1, -2]) / (4 * unit), rtol=1e-5)

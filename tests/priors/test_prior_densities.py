@@ -87,7 +87,7 @@ def test_the_elastic_net_is_normalised_from_gaussian_to_laplace(x64, dtype, tole
     want = -rate[:, None] * np.sign(w) - precision[:, None] * w
     np.testing.assert_allclose(in_w, want, rtol=tolerance)
     np.testing.assert_allclose(in_rate + l1, 4 * mean, rtol=10 * tolerance)
-    held = (square > 1e-37) & (square < 1e37)  # float32 cannot hold the other slopes
+    held = (square > 1e-37) & (square < 1e37)  # float32 cannot hold the other gradients
     np.testing.assert_allclose((in_precision + l2)[held], 2 * square[held], rtol=10 * tolerance)
 
 
@@ -191,13 +191,13 @@ def test_a_sum_of_priors_is_each_on_its_own_leaves():
 
 
 def test_the_penalties_are_half_the_squared_norm_and_the_one_norm():
-    for penalty, value, slope in [
+    for penalty, value, grad in [
         (jaxobj.l2_penalty("w"), np.linalg.norm(W) ** 2 / 2, W),
         (jaxobj.l1_penalty("w"), np.linalg.norm(W, 1), np.sign(W)),
     ]:
         got, gradient = jax.jit(jax.value_and_grad(penalty))({"w": W, "b": 1.0})
         np.testing.assert_allclose(got, value, rtol=1e-6)
-        np.testing.assert_array_equal(gradient["w"], slope)
+        np.testing.assert_array_equal(gradient["w"], grad)
         assert gradient["b"] == 0
 
 

@@ -42,7 +42,7 @@ def test_exp_pair_overflows_and_underflows_as_exp_does():
     np.testing.assert_array_equal(low, 0)
 
 
-def test_differences_keep_the_digits_that_rounding_a_product_would_lose(dtype):
+def test_differences_of_products_are_exact(dtype):
     a, b, c = np.random.default_rng(0).lognormal(0, 5, (3, 200)).astype(dtype)
     A, B, C = map(numbers, (a, b, c))
     high, low = jax.jit(exact.difference)(a, b)
@@ -100,15 +100,15 @@ def test_log_ratio_is_accurate_for_neighbouring_and_for_distant_numbers(dtype):
     assert units_off(numbers(got), list(map(mp.log, numbers(a) / numbers(b))), dtype) < 3
 
 
-def test_the_slope_of_a_quotient_survives_a_divisor_whose_square_does_not():
+def test_the_gradient_of_a_quotient_survives_a_divisor_whose_square_does_not():
     b = np.float32([1e-25, 1e25])
     np.testing.assert_allclose(jax.vmap(jax.grad(divide, 1))(b, b), -1 / b, rtol=1e-6)
 
 
 def test_a_zero_weight_removes_a_value_that_is_not_finite():
     values = np.float32([np.inf, np.nan, 2])
-    got, slopes = jax.vmap(jax.value_and_grad(times, (0, 1)))(np.zeros(3, np.float32), values)
-    np.testing.assert_array_equal([got, *slopes], [[0, 0, 0], [0, 0, 2], [0, 0, 0]])
+    got, grads = jax.vmap(jax.value_and_grad(times, (0, 1)))(np.zeros(3, np.float32), values)
+    np.testing.assert_array_equal([got, *grads], [[0, 0, 0], [0, 0, 2], [0, 0, 0]])
 
 
 def test_a_second_derivative_through_a_loop_keeps_the_closed_form_terms():
