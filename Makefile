@@ -4,6 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 # Each worker has one core, on which idle BLAS threads would spin.
 PYTEST := OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -q -n auto --maxprocesses 4 --dist worksteal
+# See conftest.py. To compile every test as a user's code is compiled: make test COMPILE=
+COMPILE ?= --quick-compile
 
 .PHONY: demo test test-slow test-core lint bench accuracy notebooks docs wheel clean
 .PRECIOUS: $(VENV)/.group-%
@@ -12,11 +14,11 @@ demo: $(VENV)/.installed
 	$(BIN)/python -m jaxobj.demo
 
 test: $(VENV)/.group-test
-	$(PYTEST) -m "not slow" $(ARGS)
+	$(PYTEST) $(COMPILE) -m "not slow" $(ARGS)
 
-# Every certified problem, several devices, the largest fits, and all that compiles for long.
+# Every certified problem, several devices, the largest fits, and whatever takes long to compile.
 test-slow: $(VENV)/.group-test
-	$(PYTEST) -m slow $(ARGS)
+	$(PYTEST) $(COMPILE) -m slow $(ARGS)
 
 # The tests that need no other JAX library, since those set lower bounds of their own.
 test-core: $(VENV)/.group-test-core
@@ -53,7 +55,7 @@ wheel: $(VENV)/.installed
 	$(BIN)/pip wheel --quiet --no-deps --wheel-dir dist .
 
 clean:
-	rm -rf $(VENV) build dist site
+	rm -rf $(VENV) .cache build dist site
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "jaxobj needs Python 3.11 or newer. Set PYTHON=.")'
