@@ -4,6 +4,7 @@ Both rows have a top of weight 1, so close rows have close weights. Their differ
 directly, because the rounding of the two totals can exceed the whole of it.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -11,13 +12,13 @@ from jax import Array, lax
 
 from jaxobj._core.branches import any_in_batch
 from jaxobj._core.derivatives import constant, refined, times
-from jaxobj._kernels.platform import for_next_pass
-from jaxobj._kernels.reductions import both_scales, log_total, plain_scales, row_sums
+from jaxobj._kernels.platform import for_next_pass, stored_on_cpu
+from jaxobj._kernels.reductions import both_scales, row_sums
 from jaxobj._kernels.rows import Gradient, Rows, finish, gradient_of_mean, mean_of, statistics
-from jaxobj._kernels.simplex import NEAR_TOP, ClassWeights, Scale, row_sum
+from jaxobj._kernels.simplex import ClassWeights, Logits, Scale, logits_less_probs, row_sum
 from jaxobj._special.deviance import magnitude
 from jaxobj._special.elementary import exp, expm1, larger, log_add_exp, softplus
-from jaxobj._special.series import SERIES_RADIUS, exp_tail
+from jaxobj._special.series import SERIES_RADIUS, exp_tail, interpolated
 
 _REACH = 3  # From this log-ratio on, a deviance barely magnifies the rounding of the weights.
 _MOST_CANCELLATION = 16  # A KL is accurate to 1e-5 unless its correction is this many times larger.
@@ -28,7 +29,7 @@ class _Pair(NamedTuple):
 
     p: Scale
     q: Scale
-    growth: Array  # q's total over p's, less 1; infinite if q rules out a class that p allows
+    growth: Array  # q's total over p's, less 1
     pivot: Array  # q's entry for p's likeliest class
 
     @property
@@ -54,14 +55,13 @@ def cross_entropy(p_rows: Rows, q_rows: Rows) -> Array:
     def reduce(p_rows: Rows, q_rows: Rows) -> tuple[_Pair, Array, Array]:
         p, q = p_rows(), q_rows()
         pair = _compare(p, q)
-        value = log_total(q, pair.q) + mean_of(-q.log_weights(pair.q.top), p, pair.p)
-        return pair, value, mean_of(costs(p, q, pair), p, pair.p)
+        return pair, _mean_cost(p, q, pair), mean_of(costs(p, q, pair), p, pair.p)
 
     p, q, (pair, value, mean) = p_rows(), q_rows(), statistics(reduce, p_rows, q_rows)
     pair = _for_next_pass(pair)
     centred = costs(*constant((p, q)), pair) - mean
     in_p = gradient_of_mean(p, pair.p, -q.normalized()[1], centred)
-    return finish(value, pair.empty, pair.growth == jnp.inf, in_p, _gradient_in_q(p, q, pair))
+    return finish(value, pair.empty, value == jnp.inf, in_p, _gradient_in_q(p, q, pair))
 
 
 def kl_divergence(p_rows: Rows, q_rows: Rows) -> Array:
@@ -70,13 +70,17 @@ def kl_divergence(p_rows: Rows, q_rows: Rows) -> Array:
     The ratio of the totals gives a rough shift, and the pass that sums the deviances corrects it.
     """
 
-    def terms(p: ClassWeights, q: ClassWeights, pair: _Pair, shift: Array) -> tuple[Array, Array]:
+    def terms(p: ClassWeights, q: ClassWeights, pair: _Pair, shift: Array) -> tuple[Array, ...]:
         u = _log_ratio(p, q, pair.p.top, pair.q.top) - shift
-        return _deviances(p.weights(pair.p.top), q.weights(pair.q.top) * exp(-shift), u)
+        return p.weights(pair.p.top), q.weights(pair.q.top) * exp(-shift), u
 
     def sums(p: ClassWeights, q: ClassWeights, pair: _Pair, shift: Array) -> tuple[Array, Array]:
         """The KL, and the shift's error."""
-        error, value = (x / pair.p.total for x in row_sums(*terms(p, q, pair, shift)))
+        own, other, u = terms(p, q, pair, shift)
+        u = stored_on_cpu(u)
+        deviances = stored_on_cpu(_deviances(own, other, u))
+        gaps = jnp.where(jnp.abs(u) < _REACH, deviances + own * u, other - own)
+        error, value = (x / pair.p.total for x in row_sums(gaps, deviances))
         return larger(value - error * error / 2, 0), error
 
     def costs(p: ClassWeights, q: ClassWeights, pair: _Pair) -> Array:
@@ -101,7 +105,10 @@ def kl_divergence(p_rows: Rows, q_rows: Rows) -> Array:
     p, q = p_rows(), q_rows()
     pair, shift, error, value, mean = statistics(reduce, p_rows, q_rows)
     pair, (own, other) = _for_next_pass(pair), constant((p, q))
-    gap = terms(own, other, pair, for_next_pass(shift))[0] - own.weights(pair.p.top) * error
+    gap = (
+        _differences(*terms(own, other, pair, for_next_pass(shift)))
+        - own.weights(pair.p.top) * error
+    )
     gap = jnp.where(pair.empty, 0, gap * (pair.p.inverse / (1 + error)))
     (probs, log_probs), centred = p.normalized(), costs(own, other, pair) - mean
     in_p = gradient_of_mean(p, pair.p, log_probs - q.normalized()[1], centred)
@@ -142,8 +149,7 @@ def _to_mixture(p_rows: Rows, q_rows: Rows, own: Array, other: Array) -> tuple[A
         scaled = q.weights(pair.q.top) * (pair.p.total / pair.q.total)
         mixed = shares[0] * weights + shares[1] * scaled
         value = (
-            row_sum(_deviances(weights, mixed, _lift(pair.log_ratio(p, q), *shares))[1])
-            / pair.p.total
+            row_sum(_deviances(weights, mixed, _lift(pair.log_ratio(p, q), *shares))) / pair.p.total
         )
         return pair, value, mean_of(costs(p, q, pair, *shares), p, pair.p)
 
@@ -158,6 +164,20 @@ def _to_mixture(p_rows: Rows, q_rows: Rows, own: Array, other: Array) -> tuple[A
     return jnp.where(pair.empty, -1, value), (values, own * gradient)
 
 
+def _mean_cost(p: ClassWeights, q: ClassWeights, pair: _Pair) -> Array:
+    """−Σ p·log q, in one sum.
+
+    If q is confident, log(total) is about the sum of the weights below its top, which the total
+    has rounded away. So those weights join this sum, and only the rest comes from the total.
+    """
+    rest, costs = pair.q.total - 1, -q.log_weights(pair.q.top)
+    confident = rest < 0.5
+    others = q.weights(pair.q.top) * jnp.where(confident, pair.p.total, 0)
+    weights = p.weights(pair.p.top)
+    terms = jnp.where(costs > 0, weights * jnp.where(weights == 0, 0, costs) + others, 0)
+    return row_sum(terms) / pair.p.total + (jnp.log1p(rest) - jnp.where(confident, rest, 0))
+
+
 def _lift(u: Array, own: Array, other: Array) -> Array:
     """log(own + other·eᵘ), for shares that add up to 1."""
     change, far = other * expm1(u), log_add_exp(jnp.log(own), jnp.log(other) + u)
@@ -165,10 +185,9 @@ def _lift(u: Array, own: Array, other: Array) -> Array:
 
 
 def _compare(p: ClassWeights, q: ClassWeights) -> _Pair:
-    own, other, pivot = plain_scales(p, q)
-    # The same sum flags an infinite row, so that a gradient needs none of the value's.
-    ruled_out = (q.values == q.impossible) & (p.weights(own.top) > 0)
-    growth = row_sum(jnp.where(ruled_out, jnp.inf, _gaps(p, q, own.top, other.top))) / own.total
+    own, other, pivot = both_scales(p, q)
+    own, other = for_next_pass((own, other))
+    growth = row_sum(stored_on_cpu(_gaps(p, q, own.top, other.top))) / own.total
     return _Pair(own, other, growth, pivot)
 
 
@@ -186,12 +205,16 @@ def _log_ratio(p: ClassWeights, q: ClassWeights, p_top: Array, q_top: Array) -> 
 
 def _gaps(p: ClassWeights, q: ClassWeights, p_top: Array, q_top: Array) -> Array:
     """q's weights less p's."""
-    own, other = p.weights(p_top), q.weights(q_top)
-    if type(p) is not type(q):
-        near_top = jnp.minimum(own, other) > NEAR_TOP
-        return jnp.where(near_top, q.excess(q_top) - p.excess(p_top), other - own)
-    u = p.log_ratio(p_top, q, q_top)
-    return jnp.where(jnp.abs(u) < SERIES_RADIUS, own * (u + exp_tail(u)), other - own)
+    if type(p) is type(q):
+        return _differences(p.weights(p_top), q.weights(q_top), p.log_ratio(p_top, q, q_top))
+    if isinstance(q, Logits):
+        return logits_less_probs(q, q_top, p, p_top)
+    return -logits_less_probs(p, p_top, q, q_top)
+
+
+def _differences(p: Array, q: Array, u: Array) -> Array:
+    """q − p, given u = log(q/p)."""
+    return jnp.where(jnp.abs(u) < SERIES_RADIUS, p * (u + exp_tail(u)), q - p)
 
 
 def _gradient_in_q(p: ClassWeights, q: ClassWeights, pair: _Pair) -> Gradient:
@@ -203,13 +226,12 @@ def _gradient_in_q(p: ClassWeights, q: ClassWeights, pair: _Pair) -> Gradient:
     return q.values, q.loss_gradient(p.normalized()[0], jnp.where(pair.close, close, far), pair.q)
 
 
-def _deviances(p: Array, q: Array, u: Array) -> tuple[Array, Array]:
-    """q − p and `deviance`, given u = log(q/p), for weights whose own rounding is many units.
+def _deviances(p: Array, q: Array, u: Array) -> Array:
+    """`deviance`, given u = log(q/p), for weights with a rounding error of many units."""
+    near = p * (u * u * interpolated(_exp_tail_quotient, -_REACH, _REACH, (10, 18), u))
+    return jnp.where(jnp.abs(u) < _REACH, near, q - jnp.where(p == 0, 0, p * (1 + u)))
 
-    It reaches further with the series, by φ(2h) = 2φ(h) + (h + φ(h))² for φ(h) = eʰ − 1 − h.
-    """
-    near, tail = jnp.abs(u) < _REACH, exp_tail(u / 4)
-    for h in (u / 4, u / 2):
-        tail = 2 * tail + jnp.square(h + tail)
-    gaps = jnp.where(near, p * (u + tail), q - p)
-    return gaps, jnp.where(near, p * tail, gaps - jnp.where(p == 0, 0, p * u))
+
+def _exp_tail_quotient(u: float) -> float:
+    """(eᵘ − 1 − u)/u², by its series."""
+    return math.fsum(u**k / math.factorial(k + 2) for k in range(40))

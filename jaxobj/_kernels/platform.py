@@ -119,6 +119,11 @@ def for_next_pass(statistics: Result) -> Result:
     return lax.platform_dependent(statistics, cpu=lambda x: x, default=lax.optimization_barrier)
 
 
+def stored_on_cpu(x: Array) -> Array:
+    """`x`, which a CPU computes once. It would repeat the formula in each pass that reads `x`."""
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
 def pick(values: Array, index: Array) -> Array:
     """The entries of each row at `index`, which is in range."""
     if not is_sharded(values, index):

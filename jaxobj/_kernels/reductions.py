@@ -5,7 +5,7 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxobj._kernels.platform import in_fewest_passes
+from jaxobj._kernels.platform import in_fewest_passes, stored_on_cpu
 from jaxobj._kernels.simplex import ClassWeights, Scale, class_index, row_sum
 
 _Running = tuple[Array, Array]
@@ -51,7 +51,7 @@ def plain_scales(p: ClassWeights, q: ClassWeights) -> tuple[Scale, Scale, Array]
 def scale_of(q: ClassWeights) -> Scale:
     """The top, and the total of the weights."""
     top = q.top()
-    return Scale(top, row_sum(q.weights(top)))
+    return Scale(top, row_sum(stored_on_cpu(q.weights(top))))
 
 
 def log_total(q: ClassWeights, scale: Scale) -> Array:

@@ -13,10 +13,9 @@ from jax import Array, lax
 
 from jaxobj._core.derivatives import constant, divide, divide_or_zero, refined
 from jaxobj._core.value import Value
+from jaxobj._kernels.exponential import exp_of_nonpositive, exp_parts
 from jaxobj._special.deviance import log_ratio, magnitude
-from jaxobj._special.elementary import exp
 from jaxobj._special.exact import cross_difference, difference, rounded_here
-from jaxobj._special.series import exp_tail
 
 
 class Scale(NamedTuple):
@@ -53,10 +52,6 @@ class ClassWeights(Value, abc.ABC):
         """The logarithms of `weights`."""
 
     @abc.abstractmethod
-    def excess(self, top: Array) -> Array:
-        """`weights` − 1, without cancellation. Only for weights above `NEAR_TOP`."""
-
-    @abc.abstractmethod
     def log_ratio(self, top: Array, other: "ClassWeights", other_top: Array) -> Array:
         """log(other's weights / own), accurate when they are close. Both are of one form."""
 
@@ -85,9 +80,6 @@ class ClassWeights(Value, abc.ABC):
         return jnp.where(pivot, 1, others) / (1 + rest), log_probs
 
 
-NEAR_TOP = 0.625  # Above this a weight's logarithm is within the radius of the series.
-
-
 class Logits(ClassWeights):
     """Log-probabilities up to a constant in each row."""
 
@@ -98,13 +90,10 @@ class Logits(ClassWeights):
         return jnp.where(top == -jnp.inf, 0, top)
 
     def weights(self, top: Array) -> Array:
-        return exp(self.values - top)
+        return exp_of_nonpositive(self.values - top)
 
     def log_weights(self, top: Array) -> Array:
         return self.values - top
-
-    def excess(self, top: Array) -> Array:
-        return self.log_weights(top) + exp_tail(self.log_weights(top))
 
     def log_ratio(self, top: Array, other: ClassWeights, other_top: Array) -> Array:
         offset = difference(other_top, top)
@@ -134,14 +123,8 @@ class Probs(ClassWeights):
     def log_weights(self, top: Array) -> Array:
         return log_ratio(magnitude(self.values), magnitude(top))
 
-    def excess(self, top: Array) -> Array:
-        return (self.values - top) * (1 / top)
-
     def log_ratio(self, top: Array, other: ClassWeights, other_top: Array) -> Array:
-        # Scaling by a power of 2 is exact, and keeps the cross products in range.
-        (x_top, x_power), (y_top, y_power) = jnp.frexp(top), jnp.frexp(other_top)
-        x = self.values * jnp.ldexp(jnp.ones_like(top), -x_power)
-        y = other.values * jnp.ldexp(jnp.ones_like(top), -y_power)
+        (x, x_top), (y, y_top) = _rescaled(self, top), _rescaled(other, other_top)
         gap = cross_difference(y, x_top, x, y_top)
         return log_ratio(magnitude(y * x_top), magnitude(x * y_top), gap)
 
@@ -156,6 +139,21 @@ class Probs(ClassWeights):
     def _per_sum(self, scale: Scale) -> Array:
         total = refined(row_sum(self.values), scale.top * scale.total)
         return divide_or_zero(jnp.ones_like(total), total)
+
+
+def logits_less_probs(q: ClassWeights, q_top: Array, p: ClassWeights, p_top: Array) -> Array:
+    """The weights of `Logits` less those of `Probs`. The large terms cancel before any rounding."""
+    (power, t), (x, x_top) = exp_parts(q.log_weights(q_top)), _rescaled(p, p_top)
+    power *= x_top
+    return (rounded_here(power - x) + (power + x) * t) / (x_top - x_top * t)
+
+
+def _rescaled(p: ClassWeights, top: Array) -> tuple[Array, Array]:
+    """Probabilities and their top, times the power of 2 that brings the top near 1: exactly."""
+    factor = jnp.ldexp(
+        jnp.ones_like(top), -jnp.frexp(top)[1].clip(max=-jnp.finfo(top.dtype).minexp)
+    )
+    return p.values * factor, top * factor
 
 
 def class_index(values: Array) -> Array:
