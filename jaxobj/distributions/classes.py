@@ -5,22 +5,20 @@ import abc
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxobj._core.arrays import promote, with_rank, working_dtype
 from jaxobj._core.derivatives import constant
 from jaxobj._core.types import ArrayLike, Shape
 from jaxobj._kernels import divergences, softmax
 from jaxobj._kernels.lookup import look_up
-from jaxobj._kernels.platform import is_sharded
 from jaxobj._kernels.rows import Rows
+from jaxobj._kernels.search import search_classes
 from jaxobj._kernels.simplex import class_index, row_sum
 from jaxobj._special.mixing import log_mix
 from jaxobj._special.tails import Tails
 from jaxobj.distributions.base import Distribution, on_support
 from jaxobj.distributions.registry import JS, register_cross_entropy, register_entropy, register_kl
-
-_FEW = 32  # Up to this many classes, a search by halving saves nothing.
 
 
 class Classes(Distribution):
@@ -130,20 +128,9 @@ class Classes(Distribution):
         mean = row_sum(probs * numbers)
         return mean[..., 0], (probs * jnp.square(numbers - mean)).sum(-1)
 
-    def _quantile(self, share: Array) -> Array:
-        """The first class at which the cumulative probability reaches a share in (0, 1]."""
-        q = constant(self._rows(share.dtype)())
-        weights = q.weights(q.top())
-        running = weights.cumsum(-1)
-        # A parallel sum may creep up across an impossible class, which could then be drawn.
-        below = jnp.where(weights == 0, 0, running)
-        target = share * below.max(-1)
-        if is_sharded(below) or self.num_classes <= _FEW or share.shape == below.shape[:-1]:
-            found = (below >= target[..., None]).argmax(-1).astype(jnp.int32)  # One pass, no loop.
-        else:
-            search = jnp.vectorize(jnp.searchsorted, signature="(k),()->()")
-            found = search(lax.cummax(below, below.ndim - 1), target)
-        return jnp.where(running[..., -1] > 0, found, -1)
+    def _quantile(self, level: Array) -> Array:
+        """The first class whose cumulative probability reaches a level in (0, 1]."""
+        return search_classes(constant(self._rows(level.dtype)()), level)
 
     def _cast(self, x: Array, dtype: np.dtype) -> Array:
         return jnp.asarray(x)  # The kernels widen a tile at a time.

@@ -106,8 +106,8 @@ class LinearCategorical(Classes):
     def _rows(self, dtype: np.dtype) -> Rows:
         return self._prepared()._dense().aligned()._rows(dtype)
 
-    def _quantile(self, share: Array) -> Array:
-        return _for_each_token(Categorical._quantile, self, share=share)
+    def _quantile(self, level: Array) -> Array:
+        return _for_each_token(Categorical._quantile, self, level=level)
 
     def _tokens_to_a_tile(self) -> int:
         """Each tile reads and writes the kernel's gradient, so it should hold about as many logits
