@@ -37,8 +37,8 @@ def in_lanes(function: Callable[..., Any], shape: Shape, *arguments: Any) -> Any
     def lay_out(x: Array) -> Array:
         if x.size == 1:
             return x.reshape(1, 1)
-        x = jnp.broadcast_to(x, shape).ravel()  # A real entry pads it, and so adds no NaN gradient.
-        x = lax.pad(x, constant(x[0]), [(0, rows * _WIDTH - size, 0)]).reshape(rows, _WIDTH)
+        x = jnp.broadcast_to(x, shape).ravel()  # Padding with real entries adds no NaN gradient.
+        x = jnp.concatenate([x, constant(x[: rows * _WIDTH - size])]).reshape(rows, _WIDTH)
         return lax.optimization_barrier(x)
 
     def restore(x: Array) -> Array:

@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from jax import Array
+from jax import Array, lax
 
 from jaxobj._core.checks import whole_number
+from jaxobj._core.derivatives import refined
 from jaxobj._core.types import Shape
+from jaxobj._kernels.platform import stored_on_cpu
 from jaxobj.distributions.base import (
     Distribution,
     Kink,
@@ -66,7 +68,14 @@ class Independent(Distribution):
         return self.q.point_masses
 
     def log_density(self, x: Array) -> Array:
-        return flat_unless_finite(self._total(self.q._apply("log_density", x)))
+        values = self.q._apply("log_density", x)
+        if not self.q.cheap_density:
+            return flat_unless_finite(self._total(values))
+        # The gradient has to wait for the total, to see whether that is finite. A short formula is
+        # faster to repeat than to store, so a barrier stops XLA from sharing it between the two.
+        # On a CPU, storing the cotangent lets the gradient's loop over a short event vectorise.
+        again = self.q.log_density(lax.optimization_barrier(x))
+        return flat_unless_finite(refined(self._total(stored_on_cpu(values)), self._total(again)))
 
     def exact_draw(self, key: Array, shape: Shape) -> tuple[Array, ...]:
         return self.q.exact_draw(key, shape + self.event_shape[: self.ndims])

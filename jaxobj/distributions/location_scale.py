@@ -146,7 +146,9 @@ class LocationScale(Scaled):
 
     def _in_scales(self, residual: Array, inside: Array) -> tuple[Array, Array, Array]:
         """residual/scale and log scale, both 0 outside the support, and the mask of that."""
-        scale = self.checked_scale
+        # No barrier hides a constant scale here: a CPU does not vectorise a loop of odd length that
+        # has to load a scalar. `rounded_here` keeps XLA from moving the constant out of z².
+        scale = given_magnitude(self.given("scale"), self.given("log_scale"))
         # XLA stores a quotient that has two uses, but repeats a product in place.
         inverse = reciprocal(scale.value)
         # A fill value such as 3e38 may overflow, and must then have zero gradient as inf does.
@@ -154,8 +156,8 @@ class LocationScale(Scaled):
         residual = jnp.where(inside, residual, 0)
         # Both uses of the scale go through one array, so that its gradient is one sum.
         log_scale = jnp.where(inside, scale.log, 0)
-        z = with_slopes(residual * inverse, (residual, inverse), (log_scale, -residual * inverse))
-        return z, log_scale, inside
+        z = refined(residual * inverse, rounded_here(residual * inverse))
+        return with_slopes(z, (residual, inverse), (log_scale, -z)), log_scale, inside
 
     def _is_above(self, x: Array) -> Array:
         """For an `x` too far out to standardise, on which side it is."""
