@@ -1,4 +1,10 @@
-"""Measures of stored logits: value and gradient, beside optax."""
+"""Losses of stored logits: value and gradient, beside optax.
+
+Page faults can be most of the time, and favour the side that allocates less. On Linux, to time
+with huge pages, which remove most of them:
+
+    GLIBC_TUNABLES=glibc.malloc.hugetlb=1 make bench ARGS=dense
+"""
 
 import sys
 from collections.abc import Callable

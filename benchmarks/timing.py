@@ -1,5 +1,6 @@
 """Times competing functions in turn, so that all meet the same machine."""
 
+import os
 import platform
 import statistics
 import time
@@ -84,7 +85,8 @@ def check_equal(got: Any, want: Any, tolerance: float = 1e-4) -> None:
 def heading(title: str, *columns: str) -> None:
     """Starts a Markdown table."""
     device = jax.devices()[0].device_kind
-    print(f"\n### {title} (JAX {version('jax')}, {device}, {platform.machine()})\n")
+    pages = ", huge pages" if "hugetlb=1" in os.environ.get("GLIBC_TUNABLES", "") else ""
+    print(f"\n### {title} (JAX {version('jax')}, {device}, {platform.machine()}{pages})\n")
     row(*columns)
     row(*["---"] * len(columns))
 

@@ -1,4 +1,4 @@
-"""The one rule by which observations are weighted and reduced."""
+"""The weighted mean over observations, which every loss uses."""
 
 from typing import Any
 
@@ -19,13 +19,12 @@ def weighted_mean(
     """Σ sample_weight·values / count, the reduction behind every loss in jaxobj.
 
     Args:
-        values: One entry for each observation.
+        values: One entry for each observation, of any shape. The mean is over all axes.
         sample_weight: Non-negative frequencies or a boolean mask, of the values' rank. Along an
             axis of size 1 the weight repeats. A zero weight removes an observation, even a NaN or
             infinite one.
-        count: The divisor; by default the total weight. When it is 0 so are the mean and its
-            gradient. Give each piece of a split batch the whole batch's count, and the pieces
-            add up.
+        count: The divisor; by default the total weight. If it is 0, the mean and its gradient
+            are 0. To split a batch, give each piece the whole batch's count, and add the results.
 
     Returns:
         A scalar, in float32 at least.

@@ -1,1 +1,1 @@
-"""Row kernels, tiling and the streamed head, laid out for the machine that runs them."""
+"""Softmax losses over rows of classes, and the loops that compute them a tile at a time."""

@@ -1,7 +1,7 @@
-"""The kernels of two rows, p and q: the cross-entropy, the KL and Jensen and Shannon's divergence.
+"""The cross-entropy, the KL and the Jensen-Shannon divergence between two rows, p and q.
 
-Both rows have a top of weight 1, so close rows have close weights. Their difference is summed
-directly, because the rounding of the two totals can exceed the whole of it.
+Each row's largest weight is 1, so close rows have close weights. The differences of the weights
+are summed directly, because the rounding error of the two totals can exceed their difference.
 """
 
 import math
@@ -15,13 +15,13 @@ from jaxobj._core.derivatives import constant, refined, times
 from jaxobj._kernels.platform import for_next_pass, stored_on_cpu
 from jaxobj._kernels.reductions import both_scales, row_sums
 from jaxobj._kernels.rows import Gradient, Rows, finish, gradient_of_mean, mean_of, statistics
-from jaxobj._kernels.simplex import ClassWeights, Logits, Scale, logits_less_probs, row_sum
+from jaxobj._kernels.simplex import ClassWeights, Logits, Scale, logits_minus_probs, row_sum
 from jaxobj._special.deviance import magnitude
 from jaxobj._special.elementary import exp, expm1, larger, log_add_exp, softplus
 from jaxobj._special.series import SERIES_RADIUS, exp_tail, interpolated
 
-_REACH = 3  # From this log-ratio on, a deviance barely magnifies the rounding of the weights.
-_MOST_CANCELLATION = 16  # A KL is accurate to 1e-5 unless its correction is this many times larger.
+_SERIES_LIMIT = 3  # Beyond this |log(q/p)|, a deviance's direct formula has almost no cancellation.
+_MAX_CANCELLATION = 16  # A KL is accurate to 1e-5 unless its correction is this many times larger.
 
 
 class _Pair(NamedTuple):
@@ -29,7 +29,7 @@ class _Pair(NamedTuple):
 
     p: Scale
     q: Scale
-    growth: Array  # q's total over p's, less 1
+    relative_change: Array  # q.total / p.total − 1
     pivot: Array  # q's entry for p's likeliest class
 
     @property
@@ -38,11 +38,13 @@ class _Pair(NamedTuple):
 
     @property
     def close(self) -> Array:
-        return jnp.abs(self.growth) < 0.5
+        return jnp.abs(self.relative_change) < 0.5
 
     def log_ratio(self, p: ClassWeights, q: ClassWeights) -> Array:
         """log(q/p), of the normalised probabilities."""
-        shift = jnp.where(self.close, jnp.log1p(self.growth), jnp.log(self.q.total / self.p.total))
+        shift = jnp.where(
+            self.close, jnp.log1p(self.relative_change), jnp.log(self.q.total / self.p.total)
+        )
         return _log_ratio(p, q, self.p.top, self.q.top) - shift
 
 
@@ -67,7 +69,8 @@ def cross_entropy(p_rows: Rows, q_rows: Rows) -> Array:
 def kl_divergence(p_rows: Rows, q_rows: Rows) -> Array:
     """Σ p·log(p/q), as a sum of deviances, none of which is negative.
 
-    The ratio of the totals gives a rough shift, and the pass that sums the deviances corrects it.
+    The deviances need the shift log(q.total / p.total), which is only known up to rounding. The
+    sum of q − p measures the shift's error, and corrects both the value and the gradient.
     """
 
     def terms(p: ClassWeights, q: ClassWeights, pair: _Pair, shift: Array) -> tuple[Array, ...]:
@@ -79,8 +82,8 @@ def kl_divergence(p_rows: Rows, q_rows: Rows) -> Array:
         own, other, u = terms(p, q, pair, shift)
         u = stored_on_cpu(u)
         deviances = stored_on_cpu(_deviances(own, other, u))
-        gaps = jnp.where(jnp.abs(u) < _REACH, deviances + own * u, other - own)
-        error, value = (x / pair.p.total for x in row_sums(gaps, deviances))
+        differences = jnp.where(jnp.abs(u) < _SERIES_LIMIT, deviances + own * u, other - own)
+        error, value = (x / pair.p.total for x in row_sums(differences, deviances))
         return larger(value - error * error / 2, 0), error
 
     def costs(p: ClassWeights, q: ClassWeights, pair: _Pair) -> Array:
@@ -95,7 +98,7 @@ def kl_divergence(p_rows: Rows, q_rows: Rows) -> Array:
         value, error = sums(p, q, pair, shift)
         # A second pass is needed only if two rows differ by little more than their rounding.
         value = lax.cond(
-            any_in_batch((error * error / 2 > _MOST_CANCELLATION * value).any()),
+            any_in_batch((error * error / 2 > _MAX_CANCELLATION * value).any()),
             lambda: sums(p_rows(), q_rows(), pair, shift + error)[0],
             lambda: value,
         )
@@ -135,12 +138,16 @@ def _to_mixture(p_rows: Rows, q_rows: Rows, own: Array, other: Array) -> tuple[A
     """KL(p‖m) for m = own·p + other·q, and the JS's gradient in p. An empty row gives −1."""
 
     def costs(p: ClassWeights, q: ClassWeights, pair: _Pair, own: Array, other: Array) -> Array:
-        """log(p/m), less its value at p's top."""
+        """log(p/m), minus its value at p's likeliest class."""
         u, at_top = pair.log_ratio(p, q), pair.log_ratio(type(p)(pair.p.top), type(q)(pair.pivot))
-        # Where q is far below p, log(m/p) is log(own) to many digits, so leave that out.
+        # Where q is far below p, log(m/p) is almost the constant log(own), so subtract that.
         odds = jnp.log(other / own)
         apart = softplus(at_top + odds) - softplus(u + odds)
-        return jnp.where(at_top < -1, apart, _lift(at_top, own, other) - _lift(u, own, other))
+        return jnp.where(
+            at_top < -1,
+            apart,
+            _log_mixture_ratio(at_top, own, other) - _log_mixture_ratio(u, own, other),
+        )
 
     def reduce(p_rows: Rows, q_rows: Rows, *shares: Array) -> tuple[_Pair, Array, Array]:
         p, q = p_rows(), q_rows()
@@ -149,7 +156,8 @@ def _to_mixture(p_rows: Rows, q_rows: Rows, own: Array, other: Array) -> tuple[A
         scaled = q.weights(pair.q.top) * (pair.p.total / pair.q.total)
         mixed = shares[0] * weights + shares[1] * scaled
         value = (
-            row_sum(_deviances(weights, mixed, _lift(pair.log_ratio(p, q), *shares))) / pair.p.total
+            row_sum(_deviances(weights, mixed, _log_mixture_ratio(pair.log_ratio(p, q), *shares)))
+            / pair.p.total
         )
         return pair, value, mean_of(costs(p, q, pair, *shares), p, pair.p)
 
@@ -167,8 +175,9 @@ def _to_mixture(p_rows: Rows, q_rows: Rows, own: Array, other: Array) -> tuple[A
 def _mean_cost(p: ClassWeights, q: ClassWeights, pair: _Pair) -> Array:
     """−Σ p·log q, in one sum.
 
-    If q is confident, log(total) is about the sum of the weights below its top, which the total
-    has rounded away. So those weights join this sum, and only the rest comes from the total.
+    If q is confident, log(q.total) is about the sum of all its weights but the largest, which is
+    lost when the total is rounded. So this sum includes those weights, and only the second-order
+    term of the logarithm comes from the total.
     """
     rest, costs = pair.q.total - 1, -q.log_weights(pair.q.top)
     confident = rest < 0.5
@@ -178,7 +187,7 @@ def _mean_cost(p: ClassWeights, q: ClassWeights, pair: _Pair) -> Array:
     return row_sum(terms) / pair.p.total + (jnp.log1p(rest) - jnp.where(confident, rest, 0))
 
 
-def _lift(u: Array, own: Array, other: Array) -> Array:
+def _log_mixture_ratio(u: Array, own: Array, other: Array) -> Array:
     """log(own + other·eᵘ), for shares that add up to 1."""
     change, far = other * expm1(u), log_add_exp(jnp.log(own), jnp.log(other) + u)
     return jnp.where(other == 0, 0, jnp.where(jnp.abs(change) < 0.5, jnp.log1p(change), far))
@@ -187,12 +196,14 @@ def _lift(u: Array, own: Array, other: Array) -> Array:
 def _compare(p: ClassWeights, q: ClassWeights) -> _Pair:
     own, other, pivot = both_scales(p, q)
     own, other = for_next_pass((own, other))
-    growth = row_sum(stored_on_cpu(_gaps(p, q, own.top, other.top))) / own.total
-    return _Pair(own, other, growth, pivot)
+    relative_change = (
+        row_sum(stored_on_cpu(_weight_differences(p, q, own.top, other.top))) / own.total
+    )
+    return _Pair(own, other, relative_change, pivot)
 
 
 def _for_next_pass(pair: _Pair) -> _Pair:
-    """Each field apart, so that a pass waits only for those that it reads."""
+    """One barrier for each field, so that a pass waits only for the fields that it reads."""
     return pair._replace(p=for_next_pass(pair.p), q=for_next_pass(pair.q))
 
 
@@ -203,13 +214,13 @@ def _log_ratio(p: ClassWeights, q: ClassWeights, p_top: Array, q_top: Array) -> 
     return q.log_weights(q_top) - p.log_weights(p_top)
 
 
-def _gaps(p: ClassWeights, q: ClassWeights, p_top: Array, q_top: Array) -> Array:
-    """q's weights less p's."""
+def _weight_differences(p: ClassWeights, q: ClassWeights, p_top: Array, q_top: Array) -> Array:
+    """q's weights minus p's."""
     if type(p) is type(q):
         return _differences(p.weights(p_top), q.weights(q_top), p.log_ratio(p_top, q, q_top))
     if isinstance(q, Logits):
-        return logits_less_probs(q, q_top, p, p_top)
-    return -logits_less_probs(p, p_top, q, q_top)
+        return logits_minus_probs(q, q_top, p, p_top)
+    return -logits_minus_probs(p, p_top, q, q_top)
 
 
 def _differences(p: Array, q: Array, u: Array) -> Array:
@@ -221,15 +232,19 @@ def _gradient_in_q(p: ClassWeights, q: ClassWeights, pair: _Pair) -> Gradient:
     """The gradient of −Σ p·log q. In the logits it is q − p."""
     own, other = constant((p, q))
     weights = own.weights(pair.p.top)
-    close = (_gaps(own, other, pair.p.top, pair.q.top) - weights * pair.growth) * pair.q.inverse
+    close = (
+        _weight_differences(own, other, pair.p.top, pair.q.top) - weights * pair.relative_change
+    ) * pair.q.inverse
     far = other.weights(pair.q.top) * pair.q.inverse - weights * pair.p.inverse
     return q.values, q.loss_gradient(p.normalized()[0], jnp.where(pair.close, close, far), pair.q)
 
 
 def _deviances(p: Array, q: Array, u: Array) -> Array:
-    """`deviance`, given u = log(q/p), for weights with a rounding error of many units."""
-    near = p * (u * u * interpolated(_exp_tail_quotient, -_REACH, _REACH, (10, 18), u))
-    return jnp.where(jnp.abs(u) < _REACH, near, q - jnp.where(p == 0, 0, p * (1 + u)))
+    """`deviance` of u = log(q/p), with a longer series, since exp(z − top) may be off by 4e-6."""
+    near = p * (
+        u * u * interpolated(_exp_tail_quotient, -_SERIES_LIMIT, _SERIES_LIMIT, (10, 18), u)
+    )
+    return jnp.where(jnp.abs(u) < _SERIES_LIMIT, near, q - jnp.where(p == 0, 0, p * (1 + u)))
 
 
 def _exp_tail_quotient(u: float) -> float:

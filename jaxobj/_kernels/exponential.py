@@ -1,4 +1,4 @@
-"""The exponential of logits less their maximum, which is most of the work of every row kernel."""
+"""The exponential of logits minus their maximum, which is most of the work of every row kernel."""
 
 import math
 

@@ -1,7 +1,8 @@
 """Elementwise work, laid out in rows that a CPU vectorises.
 
-XLA's CPU backend vectorises only the last axis, and not even that if threads share it unevenly. A
-long formula then runs ten times slower on 1,000,001 numbers, or on rows of 10, than on 1,000,000.
+XLA's CPU backend vectorises only the last axis. If that does not divide evenly among the threads,
+it vectorises only loops that load no scalar. A long formula then runs ten times slower on
+1,000,001 numbers, or on rows of 10, than on 1,000,000.
 """
 
 import math
@@ -16,21 +17,21 @@ from jaxobj._core.derivatives import constant
 from jaxobj._core.types import Shape
 
 _VECTOR = 8  # floats
-_SHORT = 32  # In shorter rows, what is left after the last vector takes most of the time.
+_SHORT = 32  # In shorter rows, the scalar loop after the last vector takes most of the time.
 _WIDTH = 256
-_LEAST = 2**14  # Fewer entries stay on one thread.
+_MIN_SIZE = 2**14  # Fewer entries stay on one thread.
 
 
-def is_awkward(shape: Shape) -> bool:
-    """Whether arrays of this shape gain more from `in_lanes` than its copies cost."""
+def vectorizes_poorly(shape: Shape) -> bool:
+    """Whether arrays of this shape gain more from `in_aligned_rows` than its copies cost."""
     sizes = [size for size in shape if size != 1]
-    if math.prod(sizes) < _LEAST or sizes[-1] % _VECTOR == 0:
+    if math.prod(sizes) < _MIN_SIZE or sizes[-1] % _VECTOR == 0:
         return False
     return len(sizes) == 1 or sizes[-1] < _SHORT
 
 
-def in_lanes(function: Callable[..., Any], shape: Shape, *arguments: Any) -> Any:
-    """`function(*arguments)`, whose arrays and results all broadcast to `shape`."""
+def in_aligned_rows(function: Callable[..., Any], shape: Shape, *arguments: Any) -> Any:
+    """`function(*arguments)`, computed in rows of 256. All its arrays broadcast to `shape`."""
     size = math.prod(shape)
     rows = -(-size // _WIDTH)
 

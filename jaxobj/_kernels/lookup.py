@@ -9,14 +9,15 @@ from jaxobj._core.derivatives import refined
 from jaxobj._kernels.platform import is_sharded, is_static, pick
 from jaxobj._kernels.simplex import class_index, row_sum
 
-_RUN = 128  # The rounding of this many terms, added one by one, stays below 1e-5.
+_MAX_TERMS = 128  # The rounding error of this many terms, added one by one, stays below 1e-5.
 
 
 def look_up(table: Array, index: Array) -> Array:
     """The entry of each row of `table` at `index`, which is in range and has the rows' rank.
 
     The gradient of a gather adds one term after another, and a million equal terms lose three
-    digits. So it goes through copies of the entries, each of which serves only a few look-ups.
+    digits. So each entry is copied several times, and each copy serves only a few look-ups. The
+    gradient is then summed as a tree.
     """
     if not is_static((*table.shape, *index.shape)) or is_sharded(table, index):
         return row_sum(jnp.where(class_index(table) == index[..., None], table, 0))[..., 0]
@@ -27,14 +28,16 @@ def look_up(table: Array, index: Array) -> Array:
 
 
 def _through_copies(table: Array, index: Array, most: int) -> Array:
-    """table[index], where no entry is wanted more than `most` times."""
-    if most <= 2 * _RUN:
+    """table[index], where no entry is looked up more than `most` times."""
+    if most <= 2 * _MAX_TERMS:
         return table[index]
-    copies = jnp.zeros(len(table), jnp.int32).at[index].add(1) // _RUN + 1
-    size = len(table) + len(index) // _RUN
+    copies = jnp.zeros(len(table), jnp.int32).at[index].add(1) // _MAX_TERMS + 1
+    size = len(table) + len(index) // _MAX_TERMS
     owner = jnp.repeat(jnp.arange(len(table), dtype=jnp.int32), copies, total_repeat_length=size)
-    # Scrambled positions spread an entry's look-ups evenly, whatever the pattern of the data.
+    # Hashed positions spread an entry's look-ups evenly, whatever the pattern of the data.
     turn = jnp.arange(len(index), dtype=jnp.uint32) * jnp.uint32(0x9E3779B1)
     turn = ((turn ^ turn >> 15) * jnp.uint32(0x85EBCA6B) >> 1).astype(jnp.int32)
     first = jnp.cumsum(copies, dtype=jnp.int32) - copies
-    return _through_copies(table, owner, most // _RUN + 1)[first[index] + turn % copies[index]]
+    return _through_copies(table, owner, most // _MAX_TERMS + 1)[
+        first[index] + turn % copies[index]
+    ]

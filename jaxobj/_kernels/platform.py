@@ -1,7 +1,7 @@
 """Every choice that depends on where a program runs.
 
-Each follows the platform that the program is lowered for, and the mesh that its arrays are on.
-No program asks the host, whose devices may be idle or of another kind.
+Each choice follows the platform that the program is lowered for, and the mesh that its arrays are
+on. None reads the default backend, which may not be where the program runs.
 """
 
 import functools
@@ -15,7 +15,7 @@ from jax import Array, lax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxobj._core.types import Shape
-from jaxobj._kernels.lanes import in_lanes, is_awkward
+from jaxobj._kernels.lanes import in_aligned_rows, vectorizes_poorly
 from jaxobj._kernels.tiles import over_tiles
 
 Result = TypeVar("Result")
@@ -45,7 +45,7 @@ def _plain_platforms(*trees: Any) -> set[str]:
 
 
 def is_static(shape: Shape) -> bool:
-    """Whether every size is known, as one exported with a symbolic batch is not."""
+    """Whether every size is known. Under `jax.export`, a size may be symbolic."""
     return not any(map(jax.export.is_symbolic_dim, shape))
 
 
@@ -53,8 +53,8 @@ def map_rows(function: Callable[..., Result], shape: Shape, *arguments: Any) -> 
     """Applies a function of rows of this shape to trees of arrays, which broadcast to it.
 
     XLA's CPU backend stores every intermediate that two reductions share, so there the rows go
-    through in tiles that fit the cache. Elsewhere a loop would idle a GPU or gather a sharded
-    array, and the function is applied whole.
+    through in tiles that fit the cache. On a GPU or a sharded array a loop would be slower,
+    so the function gets all rows at once.
     """
     # Two sets of rows make about twice the temporaries.
     if not _is_large((sum(map(callable, arguments)), *shape)) or is_sharded(arguments):
@@ -68,8 +68,8 @@ def map_rows(function: Callable[..., Result], shape: Shape, *arguments: Any) -> 
 def map_batch(function: Callable[..., Result], rank: int, *arguments: Any) -> Result:
     """Applies a function that has a value for each element of the arrays' first `rank` axes.
 
-    A CPU's threads split the first axis, and leave one of 3 or 5 to a single thread. So there such
-    an axis is joined to the others, if that takes no copy.
+    A CPU's threads split the first axis, but one of size 3 or 5 stays on a single thread. So on a
+    CPU the batch axes are flattened, if that needs no copy.
     """
     shapes = [x.shape for x in jax.tree.leaves(arguments)]
     if not any(map(_is_large, shapes)) or not all(map(is_static, shapes)) or is_sharded(arguments):
@@ -91,19 +91,19 @@ def map_batch(function: Callable[..., Result], rank: int, *arguments: Any) -> Re
 def map_entries(function: Callable[..., Result], *arguments: Any) -> Result:
     """Applies a long elementwise formula to trees of arrays, in a layout that a CPU vectorises."""
     shape: Any = jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(arguments)))
-    if not (is_static(shape) and is_awkward(shape)) or is_sharded(arguments):
+    if not (is_static(shape) and vectorizes_poorly(shape)) or is_sharded(arguments):
         return function(*arguments)
     return lax.platform_dependent(
-        *arguments, cpu=functools.partial(in_lanes, function, shape), default=function
+        *arguments, cpu=functools.partial(in_aligned_rows, function, shape), default=function
     )
 
 
 def in_fewest_passes(
     one_pass: Callable[..., Result], plain: Callable[..., Result], *arguments: Any
 ) -> Result:
-    """Of two forms of a reduction, the one that reads its rows once if that is the faster.
+    """Runs a reduction as `one_pass` on a GPU, and as the `plain` sums and maxima elsewhere.
 
-    Only a GPU vectorises a reduction with a rule of its own, and only unsharded.
+    A `lax.reduce` with a custom reducer is only fast on a GPU, and only for unsharded arrays.
     """
     if not _is_large(jax.tree.leaves(arguments)[0].shape) or is_sharded(arguments):
         return plain(*arguments)
@@ -111,16 +111,21 @@ def in_fewest_passes(
 
 
 def for_next_pass(statistics: Result) -> Result:
-    """The same numbers, but an accelerator shares nothing computed from them with an earlier pass.
+    """The same numbers, behind a barrier on an accelerator, so that the next pass recomputes.
 
-    It would store the whole array to do so. A CPU stores a tile, which costs less than repeating.
+    To share work between two passes, an accelerator would store an array as large as the rows.
+    A CPU stores only a tile, which is cheaper than recomputing it.
     """
     statistics = lax.stop_gradient(statistics)
     return lax.platform_dependent(statistics, cpu=lambda x: x, default=lax.optimization_barrier)
 
 
 def stored_on_cpu(x: Array) -> Array:
-    """`x`, which a CPU computes once. It would repeat the formula in each pass that reads `x`."""
+    """`x`, which a CPU computes in one loop and stores.
+
+    Otherwise XLA may repeat the formula in each pass that reads `x`. Or it may move the last steps
+    into a library's sum, and store each operand of those steps.
+    """
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
 
@@ -134,7 +139,7 @@ def pick(values: Array, index: Array) -> Array:
 
 
 def spread_out(entries: Array, index: Array, width: int, fill: float) -> Array:
-    """Rows of this width that hold the entries at `index`, but for those at −1, and else `fill`."""
+    """Scatters the entries to `index` in rows of `fill`. An index of −1 is skipped."""
     if is_sharded(entries, index):
         return jnp.where(_hits(index, width), entries[..., None], fill).max(-2)
     rows = jnp.full_like(entries, fill, shape=(*index.shape[:-1], width))
@@ -143,7 +148,7 @@ def spread_out(entries: Array, index: Array, width: int, fill: float) -> Array:
 
 
 def product_layout(left: Array, right: Array) -> NamedSharding | None:
-    """With the summed axis sharded on both sides, an explicit mesh must be told the result's."""
+    """The sharding of left @ right, which an explicit mesh needs if the summed axis is sharded."""
     first, second = jax.typeof(left).sharding, jax.typeof(right).sharding
     if not (first.spec[-1] and second.spec[0]):
         return None
@@ -195,7 +200,7 @@ class Groups:
         return jax.sharding.reshard(x, self._layout(x, 0))
 
     def _layout(self, x: Array, skipped: int, *leading: Any) -> NamedSharding | None:
-        """An explicit mesh wants every layout named. The groups' axes can serve nothing else."""
+        """The sharding to name on an explicit mesh. Only the groups may use the groups' axes."""
         if self._mesh is None:
             return None
         rest = (jax.tree.leaves(axes) for axes in tuple(jax.typeof(x).sharding.spec)[skipped:])
@@ -203,7 +208,7 @@ class Groups:
         return NamedSharding(self._mesh, PartitionSpec(*leading, *kept))
 
     def _varying(self, x: Array) -> Array:
-        """Under `shard_map`, makes it vary over the mesh now, and not inside a loop."""
+        """Under `shard_map`, marks `x` as varying over the mesh before a loop, not inside it."""
         if not manual_axes():
             return x
         yes = functools.reduce(jnp.logical_and, [jnp.ones_like(y, bool, ()) for y in self._arrays])
@@ -211,12 +216,12 @@ class Groups:
 
 
 def manual_axes() -> tuple[str, ...]:
-    """The axes that `shard_map` has taken apart."""
+    """The mesh axes that an enclosing `shard_map` maps over."""
     return tuple(jax.sharding.get_abstract_mesh().manual_axes)
 
 
 def most_on_any_device(count: Array) -> Array:
-    """The largest count under `shard_map`, so that all devices meet at any collective in a loop."""
+    """The largest count under `shard_map`, so that all devices run a loop's collectives."""
     return lax.pmax(count, manual_axes()) if manual_axes() else count
 
 
@@ -229,7 +234,7 @@ def _is_large(shape: Shape) -> bool:
 
 
 def _devices(tree: Any) -> int:
-    """The size of the arrays' mesh, but for the axes that `shard_map` has taken apart."""
+    """The size of the arrays' mesh, without the axes that `shard_map` maps over."""
     arrays = [x for x in jax.tree.leaves(tree) if isinstance(x, Array)]
     return max(
         math.prod(size for axis, size in mesh.shape.items() if axis not in mesh.manual_axes)

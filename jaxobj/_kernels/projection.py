@@ -15,8 +15,8 @@ from jaxobj._kernels.platform import product_layout
 def project(hidden: Array, kernel: Array, wide_kernel: Array | None) -> Array:
     """hidden @ kernel.
 
-    A bfloat16 `kernel` is a constant, and `wide_kernel` is the same in float32. That is never
-    read: it only takes the gradient, which so adds up over tiles without being rounded.
+    A bfloat16 `kernel` is a constant, and `wide_kernel` is the same in float32. Its values are
+    never read. It only receives the gradient, so that the sum over tiles is in float32.
     """
     if wide_kernel is None:
         return _product(hidden, kernel)

@@ -1,4 +1,8 @@
-"""Reductions over rows, each in plain passes and in one pass, which rescales as the top rises."""
+"""The maximum and the total of each row, in two forms.
+
+The plain form takes a pass for each. The running form is an online softmax: it takes one pass, and
+rescales the total whenever the maximum rises.
+"""
 
 from typing import Any
 
@@ -12,7 +16,7 @@ _Running = tuple[Array, Array]
 
 
 def scale_without(q: ClassWeights, labels: Array) -> Scale:
-    """The top, and the total of the weights but the label's."""
+    """The top, and the total of all weights except the label's."""
     return in_fewest_passes(running_scale_without, plain_scale_without, q, labels)
 
 
@@ -28,7 +32,7 @@ def row_sums(first: Array, second: Array) -> tuple[Array, Array]:
 
 
 def joint_sums(first: Array, second: Array) -> tuple[Array, Array]:
-    """As one complex sum. XLA would store what two sums share, even in one `lax.reduce`."""
+    """One complex sum. XLA would store what two sums share, even in one `lax.reduce`."""
     total = row_sum(lax.complex(first, second))
     return total.real, total.imag
 
@@ -83,10 +87,10 @@ def running_scales(p: ClassWeights, q: ClassWeights) -> tuple[Scale, Scale, Arra
 
 
 def _entries(q: ClassWeights, counted: Array | bool) -> tuple[_Running, tuple]:
-    """Each entry as a row of its own, and the empty row."""
+    """The operands and the initial values of the running reduction."""
     dtype, least = q.values.dtype, _least(q)
     totals = (counted & (q.values != q.impossible)).astype(dtype)
-    # An invalid entry divides by 0. In a loop, XLA would store the array that `where` fills from.
+    # Dividing by 0 marks an invalid entry. With `where`, XLA would store a full array in a loop.
     totals /= ((q.values >= q.impossible) & (q.values < jnp.inf)).astype(dtype)
     return (jnp.maximum(q.values, least), totals), (least, dtype.type(0))
 
@@ -102,6 +106,6 @@ def _as_scale(found: _Running) -> Scale:
 
 
 def _least(q: ClassWeights) -> Any:
-    """A stand-in for an impossible entry, of which weights can be taken."""
+    """The smallest usable top. It replaces an impossible entry, whose weights would be NaN."""
     info = jnp.finfo(q.values.dtype)
     return info.tiny if q.impossible == 0 else info.min

@@ -1,4 +1,4 @@
-"""The plan that every row kernel follows.
+"""The steps that every loss over rows of classes follows.
 
 Reductions find a few statistics of each row, and the value comes from those. The gradient is one
 more elementwise pass, which repeats the exponentials and so stores nothing. Rows stay as they were
@@ -29,7 +29,7 @@ Gradient = tuple[Array, Array]
 
 
 def statistics(function: Callable[..., Result], *arguments: Rows | Array | None) -> Result:
-    """Applies a function of rows and arrays, whose results are constant columns."""
+    """Applies a function of rows and arrays, that returns columns. They have no gradient."""
     read = jax.eval_shape(lambda: [x() if callable(x) else x for x in arguments])
     shape: Any = jnp.broadcast_shapes(*(x.shape for x in jax.tree.leaves(read)))
     return map_rows(function, shape, *constant(arguments))
@@ -43,8 +43,8 @@ def mean_of(costs: Array, p: ClassWeights, scale: Scale) -> Array:
 def gradient_of_mean(p: ClassWeights, scale: Scale, plain_costs: Array, centred: Array) -> Gradient:
     """The gradient in `p` of Σ p·costs at fixed costs. It is 0 at a class whose cost is infinite.
 
-    `centred` holds the costs less their mean, accurately. For a confident row that takes costs
-    that are 0 at its top, so that the mean is a sum of small terms.
+    `centred` is the costs minus their mean. For that to be accurate in a confident row, the caller
+    shifts the costs to be 0 at the likeliest class, so that the mean is a sum of small terms.
     """
     finite, plain_probs = jnp.isfinite(centred), p.normalized()[0]
     plain = jnp.where(finite, plain_costs, 0)
@@ -54,7 +54,7 @@ def gradient_of_mean(p: ClassWeights, scale: Scale, plain_costs: Array, centred:
 
 
 def finish(value: Array, empty: Array, infinite: Array | bool, *gradients: Gradient) -> Array:
-    """Joins a column of values to its gradients, which must be finite in every row."""
+    """Attaches the gradients, which must be finite in every row, to a column of values."""
     value = jnp.where(empty, jnp.nan, jnp.where(infinite, jnp.inf, value))
     value = with_slopes(value[..., 0], *gradients)
     return jnp.where((empty | infinite)[..., 0], constant(value), value)

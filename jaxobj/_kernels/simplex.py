@@ -31,7 +31,7 @@ class Scale(NamedTuple):
 
 
 class ClassWeights(Value, abc.ABC):
-    """The two forms differ only in the methods below."""
+    """Rows of `Logits` or of `Probs`. The two differ only in the abstract methods."""
 
     impossible: ClassVar[float]
     """The entry of a class of probability 0."""
@@ -45,7 +45,7 @@ class ClassWeights(Value, abc.ABC):
 
     @abc.abstractmethod
     def weights(self, top: Array) -> Array:
-        """Each probability over the top's."""
+        """Each probability divided by the largest."""
 
     @abc.abstractmethod
     def log_weights(self, top: Array) -> Array:
@@ -53,7 +53,7 @@ class ClassWeights(Value, abc.ABC):
 
     @abc.abstractmethod
     def log_ratio(self, top: Array, other: "ClassWeights", other_top: Array) -> Array:
-        """log(other's weights / own), accurate when they are close. Both are of one form."""
+        """log(other's weights / own), accurate when they are close. Both have the same type."""
 
     @abc.abstractmethod
     def loss_gradient(self, target: Array, gap: Array, scale: Scale) -> Array:
@@ -61,7 +61,7 @@ class ClassWeights(Value, abc.ABC):
 
     @abc.abstractmethod
     def mean_gradient(self, probs: Array, centred: Array, scale: Scale) -> Array:
-        """The gradient of Σ probs·costs at fixed costs, given the costs less their mean."""
+        """The gradient of Σ probs·costs at fixed costs, given the costs minus their mean."""
 
     @jax.jit
     def normalized(self) -> tuple[Array, Array]:
@@ -113,7 +113,7 @@ class Probs(ClassWeights):
     impossible = 0
 
     def top(self) -> Array:
-        """It is NaN, as everything then is, for a row with a negative or infinite entry."""
+        """NaN for a row with a negative or infinite entry, which makes every result NaN."""
         top = jnp.where(self.values >= 0, self.values, jnp.inf).max(-1, keepdims=True)
         return jnp.where(top == jnp.inf, jnp.nan, jnp.where(top == 0, 1, top))
 
@@ -141,15 +141,15 @@ class Probs(ClassWeights):
         return divide_or_zero(jnp.ones_like(total), total)
 
 
-def logits_less_probs(q: ClassWeights, q_top: Array, p: ClassWeights, p_top: Array) -> Array:
-    """The weights of `Logits` less those of `Probs`. The large terms cancel before any rounding."""
+def logits_minus_probs(q: ClassWeights, q_top: Array, p: ClassWeights, p_top: Array) -> Array:
+    """The weights of `Logits` minus those of `Probs`. The large terms cancel before rounding."""
     (power, t), (x, x_top) = exp_parts(q.log_weights(q_top)), _rescaled(p, p_top)
     power *= x_top
     return (rounded_here(power - x) + (power + x) * t) / (x_top - x_top * t)
 
 
 def _rescaled(p: ClassWeights, top: Array) -> tuple[Array, Array]:
-    """Probabilities and their top, times the power of 2 that brings the top near 1: exactly."""
+    """Probabilities and their top, scaled exactly by a power of 2 that brings the top near 1."""
     factor = jnp.ldexp(
         jnp.ones_like(top), -jnp.frexp(top)[1].clip(max=-jnp.finfo(top.dtype).minexp)
     )

@@ -1,4 +1,4 @@
-"""The kernels of one row: the cross-entropy of a label, the entropy and the log-normaliser."""
+"""Functions of one row: the cross-entropy of a label, the entropy and the log-normaliser."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -77,7 +77,7 @@ def entropy(rows: Rows) -> Array:
 
 
 def log_normalizer(rows: Rows, unit: Array) -> Array:
-    """The logarithm of each row's total weight, beside which the entry `unit` has weight 1.
+    """The logarithm of each row's total weight, on the scale where the entry `unit` weighs 1.
 
     It is −inf, with zero gradient, if no class is possible. `unit` is a constant.
     """

@@ -1,7 +1,7 @@
-"""A weighted sum over tokens, whose gradient is formed while each tile is at hand.
+"""A weighted sum over tokens, whose gradient is computed in the same loop as its value.
 
 The sum is one number, so its cotangent can only scale that gradient, and no tile is needed twice.
-The tokens that have weight are taken first, and the rest not at all.
+Tokens of zero weight are sorted to the end, and never read.
 """
 
 import functools
@@ -27,11 +27,11 @@ _OfTile = Callable[[Arrays, Arrays, Array], tuple[Array, Any]]
 _PROBES = 12  # tokens spread over a group, on which the function is checked
 
 
-class _Sweep(NamedTuple):
+class _Loop(NamedTuple):
     function: _OfTile
     tile: int
-    passed: int  # The shared arrays after these are those that the function captures.
-    in_step: bool  # A group of nothing but padding runs on stand-ins, to keep step with others.
+    passed: int  # The number of shared arrays that were passed. The rest were captured.
+    lockstep: bool  # A group that is all padding still runs, on dummy values, as the others do.
 
 
 def sum_tokens(call: Tiling, weights: Array | None, factor: Array) -> tuple[Array, Any]:
@@ -45,7 +45,7 @@ def sum_tokens(call: Tiling, weights: Array | None, factor: Array) -> tuple[Arra
         longest = platform.most_on_any_device(live.sum(-1).max())
 
     def of_tile(tokens: Arrays, shared: Arrays, filled: Array) -> tuple[Array, Any]:
-        own = filled if weights is None else _only(filled, tokens[-1])
+        own = filled if weights is None else _zero_unless(filled, tokens[-1])
         values, aux = call.function(tokens, shared)
         total = weighted_sum(values, own)
         return total * shared[-1].astype(total.dtype), as_aux(aux, own)
@@ -53,18 +53,18 @@ def sum_tokens(call: Tiling, weights: Array | None, factor: Array) -> tuple[Arra
     def one_group(tokens: Arrays, shared: Arrays, live: Array | None) -> tuple[Array, Any]:
         pieces = [x[jnp.zeros(tile, int)] for x in tokens]
         filled = jnp.arange(tile) < (tile if live is None else live.sum())
-        closed, captured = _closed(of_tile, (pieces, shared, filled))
-        sweep = _Sweep(closed, tile, len(shared), groups.count > 1 or bool(platform.manual_axes()))
-        return _total(sweep, tokens, [*shared, *map(groups.on_mesh, captured)], live, longest)
+        closed, captured = _closure_converted(of_tile, (pieces, shared, filled))
+        loop = _Loop(closed, tile, len(shared), groups.count > 1 or bool(platform.manual_axes()))
+        return _total(loop, tokens, [*shared, *map(groups.on_mesh, captured)], live, longest)
 
     totals, aux = by_group(one_group, groups.count, tokens, shared, live)
     return totals.sum(), jax.tree.map(groups.join, aux)
 
 
 def couples_tokens(call: Tiling, weights: Array | None, random: bool) -> Array:
-    """`couples_rows` of a few tokens on each device.
+    """Whether a token's result depends on other tokens, tested on a few tokens of each device.
 
-    Every float is moved a little, so that neither zeros nor equal entries hide a coupling.
+    Every float is perturbed, so that neither zeros nor equal entries hide a dependence.
     """
     tokens = call.tokens if weights is None else [*call.tokens, weights]
     groups = platform.Groups(call.batch, tokens, call.shared)
@@ -82,7 +82,7 @@ def couples_tokens(call: Tiling, weights: Array | None, random: bool) -> Array:
         probes = [promote(x[chosen]) if is_float(x) else x[chosen] for x in tokens]
 
         def score(rows: Array) -> Any:
-            closed, captured = _closed(
+            closed, captured = _closure_converted(
                 lambda _, __, rows: call.function([x[rows] for x in probes], shared),
                 ([], [], rows),
                 silent=True,
@@ -100,13 +100,19 @@ def couples_tokens(call: Tiling, weights: Array | None, random: bool) -> Array:
 def as_aux(aux: Any, weights: Array | None) -> Any:
     """Per-token arrays with no gradient, and 0 at a zero weight."""
     aux = lax.stop_gradient(aux)
-    return aux if weights is None else jax.tree.map(lambda x: _only(weights.astype(bool), x), aux)
+    return (
+        aux
+        if weights is None
+        else jax.tree.map(lambda x: _zero_unless(weights.astype(bool), x), aux)
+    )
 
 
-def _closed(function: _OfTile, example: Any, silent: bool = False) -> tuple[_OfTile, Arrays]:
-    """The function, with all that it captures as further shared arrays; and those arrays.
+def _closure_converted(
+    function: _OfTile, example: Any, silent: bool = False
+) -> tuple[_OfTile, Arrays]:
+    """Closure conversion: a function that takes its captured arrays as shared, and those arrays.
 
-    A `silent` one leaves out the steps that have no result, such as `jax.debug.print`.
+    `silent` drops side effects, such as `jax.debug.print`.
     """
     program, shapes = jax.make_jaxpr(function, return_shape=True)(*example)
     jaxpr, count = silenced(program.jaxpr) if silent else program.jaxpr, len(example[1])
@@ -118,33 +124,33 @@ def _closed(function: _OfTile, example: Any, silent: bool = False) -> tuple[_OfT
     return closed, list(program.consts)
 
 
-def _only(rows: Array, x: Array) -> Array:
+def _zero_unless(rows: Array, x: Array) -> Array:
     return jnp.where(jnp.expand_dims(rows, range(rows.ndim, x.ndim)), x, jnp.zeros_like(x))
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def _total(sweep: _Sweep, *arguments: Any) -> Any:
-    return _run(sweep, [], [], *arguments)[:2]
+def _total(loop: _Loop, *arguments: Any) -> Any:
+    return _run(loop, [], [], *arguments)[:2]
 
 
 @functools.partial(_total.defjvp, symbolic_zeros=True)
-def _total_jvp(sweep: _Sweep, primals: Any, tangents: Any) -> Any:
+def _total_jvp(loop: _Loop, primals: Any, tangents: Any) -> Any:
     tokens, shared, live, _ = primals
     in_tokens, in_shared = (
         [i for i, t in enumerate(x) if not isinstance(t, SymbolicZero)] for x in tangents[:2]
     )
-    if platform.manual_axes() and any(i >= sweep.passed for i in in_shared):
+    if platform.manual_axes() and any(i >= loop.passed for i in in_shared):
         # A captured value's gradient would add up over devices before each one's cotangent is
         # known. So leave this to JAX, which computes each tile again.
         def total(own: _Gradients, common: _Gradients) -> Any:
             return _run(
-                sweep, [], [], _updated(tokens, own), _updated(shared, common), *primals[2:]
+                loop, [], [], _updated(tokens, own), _updated(shared, common), *primals[2:]
             )[:2]
 
         at, along = (_chosen(x[0], x[1], in_tokens, in_shared) for x in (primals, tangents))
         return jax.jvp(total, at, along)
-    value, aux, own, common = _run(sweep, in_tokens, in_shared, *primals)
-    if live is not None and sweep.in_step:
+    value, aux, own, common = _run(loop, in_tokens, in_shared, *primals)
+    if live is not None and loop.lockstep:
         common = {i: jnp.where(live.any(), x, 0) for i, x in common.items()}
     change = jnp.zeros_like(value)
     for gradients, steps in zip((own, common), tangents, strict=False):
@@ -154,7 +160,7 @@ def _total_jvp(sweep: _Sweep, primals: Any, tangents: Any) -> Any:
 
 
 def _run(
-    sweep: _Sweep,
+    loop: _Loop,
     in_tokens: list[int],
     in_shared: list[int],
     tokens: Arrays,
@@ -163,7 +169,7 @@ def _run(
     longest: Array,
 ) -> tuple[Array, Any, _Gradients, _Gradients]:
     """The total, the aux, and the gradients in the tokens' and shared arrays that are listed."""
-    length, tile = tokens[0].shape[0], sweep.tile
+    length, tile = tokens[0].shape[0], loop.tile
     count = length if live is None else live.sum()
     order = jnp.arange(length) if live is None else jnp.argsort(~live)
 
@@ -173,13 +179,13 @@ def _run(
         filled = slots < count
         rows = order[jnp.where(filled, slots, 0)]
         pieces = [x[rows] for x in tokens]
-        if live is not None and sweep.in_step:
+        if live is not None and loop.lockstep:
             pieces = [
                 jnp.where(count > 0, x, jnp.ones_like(x)) if is_float(x) else x for x in pieces
             ]
 
         def of(own: _Gradients, common: _Gradients) -> tuple[Array, Any]:
-            return sweep.function(_updated(pieces, own), _updated(shared, common), filled)
+            return loop.function(_updated(pieces, own), _updated(shared, common), filled)
 
         moving = _chosen(pieces, shared, in_tokens, in_shared)
         (total, aux), (own, common) = jax.value_and_grad(of, (0, 1), has_aux=True)(*moving)
@@ -197,10 +203,11 @@ def _run(
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def step(state: Any, start: Array) -> tuple[Any, None]:
-        # A loop of unknown length would have no reverse mode, and so no second derivative. The
-        # branch also keeps JAX from storing a tile's constants outside the loop. Some versions
-        # copy what goes through it, so the tokens' arrays do not; with its sides swapped, more do.
-        # Without weights XLA removes it, and a GPU does not wait for the host at each tile.
+        # A `while_loop` over the live tiles would have no reverse mode, so this is a scan with a
+        # branch. The branch also keeps JAX from storing a tile's constants outside the loop.
+        # Some JAX versions copy a branch's operands, so the tokens' arrays stay outside it, and
+        # they copy more if `skip` and `add` are swapped. Without weights the condition is always
+        # false, so XLA removes the branch and a GPU does not wait for the host at each tile.
         done = start != start if live is None else start >= longest
         rows, each, sums = lax.cond(done, skip, add, state[1], start)
         each = jax.tree.map(lambda x, new: x.at[rows].set(new, mode="drop"), state[0], each)

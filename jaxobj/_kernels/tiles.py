@@ -1,4 +1,4 @@
-"""Loops over tiles of rows. A last tile overlaps its neighbour, so that nothing is padded."""
+"""Loops over tiles of rows. The last tile overlaps its neighbour, so that nothing is padded."""
 
 import math
 from collections.abc import Callable
@@ -12,7 +12,7 @@ from jaxobj._core.types import Shape
 
 Result = TypeVar("Result")
 
-_SHARES = 4  # Threads split a tile by rows. One of 3 or 5 rows takes a quarter longer on two cores.
+_ROW_MULTIPLE = 4  # Threads split a tile by rows. On two cores, 3 or 5 rows take 25% longer.
 
 
 def over_tiles(function: Callable[..., Result], batch: Shape, rows: int, *arguments: Any) -> Result:
@@ -20,9 +20,9 @@ def over_tiles(function: Callable[..., Result], batch: Shape, rows: int, *argume
 
     Every array among the arguments and results has axes that broadcast to `batch`, and one more.
     """
-    tile, rows = [], max(rows, _SHARES)
+    tile, rows = [], max(rows, _ROW_MULTIPLE)
     for size in reversed(batch):
-        part = -(-even_part(size, rows) // _SHARES) * _SHARES if rows > 1 else 1
+        part = -(-even_part(size, rows) // _ROW_MULTIPLE) * _ROW_MULTIPLE if rows > 1 else 1
         tile.insert(0, min(part, size))
         rows //= size
     counts = [-(-size // part) for size, part in zip(batch, tile, strict=True)]

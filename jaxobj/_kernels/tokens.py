@@ -20,13 +20,13 @@ Arrays = list[Array]
 
 
 class Tiling(NamedTuple):
-    """A call, with its arrays sorted into each token's own and those that tokens share."""
+    """A call, with its arrays split into per-token arrays and arrays that all tokens share."""
 
     function: Callable[[Arrays, Arrays], Any]  # It gets a tile's tokens on one axis.
     tokens: Arrays
     shared: Arrays
     batch: Shape
-    most: int  # tokens to a tile
+    most: int  # The largest number of tokens in a tile.
 
     def tile(self, length: int) -> int:
         """The size of equal tiles that cover this many tokens."""
@@ -34,7 +34,7 @@ class Tiling(NamedTuple):
 
 
 def tiling(function: Callable[..., Any], arguments: tuple, batch: Shape, most: int) -> Tiling:
-    """Prepares a call. But for scalars, every array's leading axes broadcast to `batch`."""
+    """Prepares a call. The leading axes of every array, except a scalar, broadcast to `batch`."""
     leaves, structure = jax.tree.flatten(arguments)
     tokens, shared = [], []
 
@@ -49,7 +49,7 @@ def tiling(function: Callable[..., Any], arguments: tuple, batch: Shape, most: i
         if math.prod(lead) == 1:
             shared.append(leaf.reshape(rest))
             return lambda own, common: common[s][None]
-        # Broadcast, a mask for each sequence would be stored for each token.
+        # Index it, since broadcasting would store a sequence's mask once for each token.
         tokens.append(jnp.broadcast_to(jnp.arange(math.prod(lead)).reshape(lead), batch))
         shared.append(leaf.reshape(math.prod(lead), *rest))
         return lambda own, common: common[s][own[t]]
@@ -66,7 +66,7 @@ def map_tokens(call: Tiling) -> Array:
     """The function's value for each token. Reverse mode computes each tile again."""
     groups = platform.Groups(call.batch, call.tokens, call.shared)
     length, tile = groups.length, call.tile(groups.length)
-    if platform.is_static(call.batch):  # A tile that divides them spares a copy of the tokens.
+    if platform.is_static(call.batch):  # A size that divides the length avoids a copy.
         tile = next((x for x in range(tile, tile // 2, -1) if length % x == 0), tile)
     count = -(-length // tile)
 

@@ -24,13 +24,14 @@ class Categorical(Classes):
 
     log_prob(k) = logits[k] − logsumexp(logits)
 
-    A row with no possible class gives NaN, which a zero weight removes.
+    The batch shape is that of the leading axes, and an observation is a class number. A row with no
+    possible class gives NaN, which a zero weight removes.
 
     Args:
-        logits: Log-probabilities up to a constant, with classes on the last axis. −inf is an
+        logits: Log-probabilities up to a constant, of shape `(..., classes)`. −inf marks an
             impossible class.
         probs: Probabilities in place of `logits`. They are normalised by their sum.
-        where: True for the possible classes.
+        where: A mask that broadcasts to `(..., classes)`, and is True for the possible classes.
 
     Examples:
         >>> print(f"{Categorical(logits=[20.0, 0.0, -1.0]).log_prob(0):.3e}")
@@ -73,7 +74,7 @@ class Categorical(Classes):
 
     @property
     def log_normalizer(self) -> Array:
-        """The log-sum-exp of the possible classes' `logits`: what a z-loss squares."""
+        """logsumexp of the possible classes' `logits`, of the batch shape. A z-loss squares it."""
         return _log_normalizer(self)
 
     def fisher_form(self) -> Callable[[Any], Array] | None:

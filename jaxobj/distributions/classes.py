@@ -1,4 +1,4 @@
-"""What the distributions over class numbers share."""
+"""The base class of the distributions over class numbers."""
 
 import abc
 
@@ -33,12 +33,12 @@ class Classes(Distribution):
 
     @property
     def probs(self) -> Array:
-        """The probability of each class: normalised, and 0 for an impossible one."""
+        """The normalised probabilities, of shape `(..., classes)`. An impossible class has 0."""
         return self._normalized()[0]
 
     @property
     def mode(self) -> Array:
-        """The likeliest possible class; the first, if several tie; −1 if none is possible."""
+        """The likeliest class, or the first of several that tie. It is −1 if none is possible."""
         return _mode(self)
 
     @property
@@ -56,7 +56,7 @@ class Classes(Distribution):
         return self._quantile(1 - jax.random.uniform(key, shape, working_dtype(self)))
 
     def log_prob(self, x: ArrayLike) -> Array:
-        # Class numbers held as floats have no say in the precision of the result.
+        # The dtype of float labels must not change the dtype of the result.
         return super().log_prob(x).astype(working_dtype(self))
 
     def log_density(self, x: Array) -> Array:
@@ -133,7 +133,7 @@ class Classes(Distribution):
         return search_classes(constant(self._rows(level.dtype)()), level)
 
     def _cast(self, x: Array, dtype: np.dtype) -> Array:
-        return jnp.asarray(x)  # The kernels widen a tile at a time.
+        return jnp.asarray(x)  # The kernels convert to float32 a tile at a time.
 
 
 @register_entropy(Classes)

@@ -19,9 +19,12 @@ from jaxobj.distributions.registry import CROSS_ENTROPY, ENTROPY, KL, Registry
 
 
 class Independent(Distribution):
-    """`q`, with its last batch axes as the event, so that log-probabilities add up over them.
+    """A vector or array of independent coordinates, as one observation.
 
-    So do entropies, cross-entropies and KLs.
+    log_prob(x) = Σ q.log_prob(x), summed over the last `ndims` batch axes of `q`
+
+    Entropies, cross-entropies and KLs are summed over the same axes. If `q` has the batch shape
+    `(n, d)`, then `Independent(q)` has the batch shape `(n,)` and the event shape `(d,)`.
 
     Args:
         q: The distribution of the coordinates.

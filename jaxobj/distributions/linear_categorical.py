@@ -29,6 +29,8 @@ from jaxobj.distributions.top_k import TopK
 class LinearCategorical(Classes):
     """`Categorical(logits=hidden @ kernel + bias)`, computed a tile of tokens at a time.
 
+    The batch shape is `hidden.shape[:-1]`, and each entry of the batch is called a token.
+
     A mean over the tokens, by `nll` or `streamed_mean`, takes three matrix products with its
     gradient. A result for each token, such as `log_prob`, takes four. bfloat16 products stay
     bfloat16 and accumulate in float32; float16 is computed in float32.
@@ -85,7 +87,7 @@ class LinearCategorical(Classes):
 
     @property
     def log_normalizer(self) -> Array:
-        """The log-sum-exp of each token's possible classes: what a z-loss squares."""
+        """logsumexp of each token's logits over the possible classes. A z-loss squares it."""
         return _for_each_token(_read_property("log_normalizer"), self)
 
     @property
@@ -110,8 +112,11 @@ class LinearCategorical(Classes):
         return _for_each_token(Categorical._quantile, self, level=level)
 
     def _tokens_to_a_tile(self) -> int:
-        """Each tile reads and writes the kernel's gradient, so it should hold about as many logits
-        as that has entries, and never too few to keep a matrix unit busy."""
+        """The tile size.
+
+        Each tile reads and writes the kernel's gradient, so it should have about as many logits as
+        the kernel has entries. It also needs enough rows for an efficient matrix product.
+        """
         features, classes = self.kernel.shape[-2:]
         return self.tile_size or max(min(max(2 * features, 128), 1024), 2**20 // classes)
 
@@ -140,7 +145,7 @@ class LinearCategorical(Classes):
 
 
 def heads(arguments: Any) -> list[LinearCategorical]:
-    """The heads in a tree."""
+    """The `LinearCategorical`s in a tree."""
     return [x for x in jax.tree.leaves(arguments, is_leaf=_is_head) if _is_head(x)]
 
 
@@ -224,9 +229,8 @@ def _stacked(head: LinearCategorical) -> bool:
     return math.prod(head.kernel.shape[:-2]) != 1
 
 
-_read_property = functools.cache(
-    operator.attrgetter
-)  # One function a name, which `jit` knows again.
+# The same function object for each name, so that `jit` finds it in its cache.
+_read_property = functools.cache(operator.attrgetter)
 
 ENTROPY.register(LinearCategorical)(functools.partial(_for_each_token, ENTROPY))
 for _quantity in (CROSS_ENTROPY, KL, JS):

@@ -54,10 +54,17 @@ class Scaled(Distribution):
 
 
 class LocationScale(Scaled):
-    """A family of the form loc + scale·noise, with its scale given as itself or as `log_scale`.
+    """A family of the form loc + scale·noise, where the noise has a fixed distribution.
+
+    log_prob(x) = noise_log_density((x − loc)/scale) − log(scale)
 
     A subclass describes the noise, by the methods whose names start with `noise`. This class
-    standardises the observations accurately, and handles the edges.
+    standardises the observations accurately, and handles NaN and infinite ones.
+
+    Args:
+        loc: The location. It broadcasts with the scale, to the batch shape.
+        scale: The scale, which is positive.
+        log_scale: Its logarithm, in place of `scale`.
     """
 
     def __init__(
@@ -67,25 +74,52 @@ class LocationScale(Scaled):
         self.loc = as_loc(loc, lambda: self.scale.min(initial=jnp.inf))
 
     def noise_log_density(self, z: Array) -> Array:
-        """The log-density of the noise at a finite `z`."""
+        """The log-density of the noise.
+
+        Args:
+            z: Standardised observations, which are finite.
+
+        Returns:
+            An array of the shape of `z`.
+        """
         raise NotImplementedError(f"Give {type(self).__name__} a noise_log_density(self, z).")
 
     def noise_tails(self, z: Array, lost: Array) -> Tails:
-        """The noise's tails at a finite z + lost, where `lost` is the rounding error of `z`."""
+        """The log-probabilities that the noise is at most, and above, z + lost.
+
+        Args:
+            z: Standardised observations, which are finite.
+            lost: The rounding error of `z`, of the same shape. It matters far out in a tail.
+
+        Returns:
+            The `Tails`: two arrays of the shape of `z`.
+        """
         raise NotImplementedError(f"Give {type(self).__name__} a noise_tails(self, z, lost).")
 
     def noise_quantile(self, level: Level) -> Array:
-        """The noise's quantile. The default finds a root."""
+        """The quantile function of the noise. The default inverts `noise_tails` numerically.
+
+        Returns:
+            An array of the level's shape.
+        """
         zero = jnp.zeros((1,) * self.loc.ndim, self.loc.dtype)
         standard = self._replace({"loc": zero, "scale": zero + 1, "log_scale": None})
         return solve_quantile(standard, level)
 
     def noise(self, key: Array, shape: Shape) -> Array:
-        """Draws of the noise. The default takes its quantiles at uniform levels."""
+        """Draws of the noise. The default takes its quantiles at uniform random levels.
+
+        Returns:
+            An array of this `shape`.
+        """
         return self.noise_quantile(Level.random(key, shape, self.loc.dtype))
 
     def standardized_change(self, change: Self) -> tuple[Array, Array]:
-        """A small change of the parameters, as that of loc/scale and that of log scale."""
+        """Expresses a small change of the parameters in units of the scale.
+
+        Returns:
+            The change of `loc` divided by the scale, and the change of log(scale).
+        """
         scale, in_log = self.checked_scale.value, change.given("log_scale")
         return change.loc / scale, change.given("scale") / scale if in_log is None else in_log
 
@@ -165,7 +199,7 @@ class LocationScale(Scaled):
 
 
 def as_loc(given: ArrayLike, width: Callable[[], Array]) -> Array:
-    """Converts a location. Integers, such as timestamps, are refused if rounding would show."""
+    """Converts a location. Integers, such as timestamps, are refused if rounding would matter."""
     loc = as_float(given, "loc")
     whole = not all(map(is_float, jax.tree.leaves(given)))
     if not whole or (lost := lost_to_rounding(given, loc, "loc")) is None:

@@ -14,12 +14,14 @@ from jaxobj.distributions.registry import register_cross_entropy, register_entro
 
 
 class Normal(LocationScale):
-    """N(loc, scale²). Its negative log-density is the squared error, ½((x − loc)/scale)² + const.
+    """The Gaussian distribution, N(loc, scale²). Its NLL is the squared error.
+
+    log_prob(x) = −½·((x − loc)/scale)² − log(scale) − ½·log(2π)
 
     Args:
         loc: The mean.
         scale: The standard deviation.
-        log_scale: Its logarithm, in place of `scale`: the form to learn.
+        log_scale: Its logarithm, in place of `scale`. Use this form to learn the scale.
 
     Examples:
         >>> print(f"{Normal(0.0, 2.0).log_prob(1.0):.4f}")
@@ -50,7 +52,7 @@ class Normal(LocationScale):
         depth = divide_by(jnp.where(far, side * (nearest - self.loc), scale.value), scale)
         step = divide_by(jnp.where(far, side * (x - nearest), 0), scale)
         width = divide_by(jnp.where(bounded, upper - lower, scale.value), scale)
-        # How far the tail's logarithm falls across the interval: the integral of the hazard.
+        # The drop in log_survival across the interval, which is the integral of the hazard.
         fall = width * (depth + width / 2) - jnp.log(
             mills_ratio(depth + width) / mills_ratio(depth)
         )

@@ -22,16 +22,22 @@ from jaxobj.distributions.registry import register_cross_entropy, register_entro
 
 
 class OneHot(Classes):
-    """All mass on a label, or most of it if smoothed: a target that is never stored densely.
+    """A class label as a target distribution, with optional label smoothing.
+
+    probs = (1 − smoothing)·one_hot(label) + smoothing / (number of possible classes)
+
+    The cross-entropy never stores these probabilities.
 
     A label out of range, or outside `where`, makes an entropy, cross-entropy or KL +inf with
     zero gradient, so that a zero weight removes it.
 
     Args:
-        labels: Class numbers.
+        labels: Class numbers, of any shape. That is the batch shape.
         num_classes: The number of classes.
-        smoothing: The share of the mass that is spread evenly over the classes in `where`.
-        where: True for the possible classes.
+        smoothing: The share of the mass that is spread evenly over the possible classes. It is
+            one number, or broadcasts to the labels' shape.
+        where: A mask that broadcasts to `(*labels.shape, num_classes)`, and is True for the
+            possible classes.
 
     Examples:
         >>> from jaxobj import Categorical, cross_entropy
@@ -73,7 +79,7 @@ class OneHot(Classes):
         super().check_pair(q)
 
     def _columns(self, dtype: np.dtype) -> tuple[Array, Array | None, Array | None]:
-        """The labels (−1 if impossible), smoothing and mask, shaped to stand beside rows."""
+        """The labels (−1 if impossible), smoothing and mask, each with a class axis."""
         labels = class_numbers(self.labels, self.num_classes)[..., None]
         smoothing = spread = None
         if self.smoothing is not None:

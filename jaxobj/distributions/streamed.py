@@ -55,7 +55,7 @@ def streamed_mean(
         sample_weight: A weight for each token, as for `weighted_mean`.
         count: The divisor; by default the total weight.
         has_aux: Whether `function` also returns a tree of arrays with an entry for each token.
-            They come back whole beside the mean, without a gradient, and are 0 at a zero weight.
+            They are returned for all tokens, without a gradient, and are 0 at a zero weight.
 
     Returns:
         A scalar, or with `has_aux` the pair `(scalar, aux)`.
@@ -109,7 +109,7 @@ def _checked_mean(
     count: Array | None,
     has_aux: bool,
 ) -> tuple[Any, Array | bool]:
-    """`_mean` of a user's function, and whether that couples its tokens."""
+    """`_mean` of a user's function, and whether a token's result depends on other tokens."""
     batch = token_shape(arguments)
     if 0 in batch:
         return _mean(function, arguments, weights, count, has_aux), False
@@ -142,10 +142,10 @@ def _checked_mean(
 
 
 def _probe(head: LinearCategorical, number: Array, labels: list[Array]) -> Categorical:
-    """Made-up logits for the check, which need no matrix product and are never all zero.
+    """Synthetic logits for the check, which need no matrix product and are never all zero.
 
-    Labels are likely, as under a trained model. Otherwise a probability ratio would be lost in the
-    rounding of the other terms.
+    The labels get high probability, as under a trained model. Otherwise a probability ratio would
+    be lost in the rounding of the other terms.
     """
     dtype, size = working_dtype(head), head.num_classes
     logits = (9 + number[:, None] % 97).astype(dtype) * irregular((1, size), dtype)

@@ -1,4 +1,4 @@
-"""Batches that a CPU lays out anew give what their rows give in small batches."""
+"""Layouts that let a CPU vectorise a batch of odd size do not change its results."""
 
 import jax
 import jax.numpy as jnp
@@ -58,3 +58,13 @@ def test_only_a_cpu_lays_out_an_odd_batch(size, platform):
     score = jax.jit(lambda z: jaxobj.Poisson(log_rate=z).log_prob(z))
     program = jax.export.export(score, platforms=[platform])(jnp.zeros(size)).mlir_module()
     assert ("x256xf32" in program) == ((size, platform) == (ODD, "cpu"))
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_an_extreme_constant_scale_is_not_moved_out_of_the_square(scale):
+    def log_prob(loc):
+        return jaxobj.Normal(loc, scale).log_prob(0.0)
+
+    value, gradient = jax.jit(jax.value_and_grad(log_prob))(3 * scale)
+    np.testing.assert_allclose(value, stats.norm.logpdf(0, 3 * scale, scale), rtol=1e-6)
+    np.testing.assert_allclose(gradient, -3 / scale, rtol=1e-6)

@@ -13,6 +13,7 @@ import jaxobj
 from benchmarks.accuracy import oracles
 from jaxobj import Categorical, LinearCategorical, OneHot, cross_entropy, entropy, kl_divergence
 from jaxobj._kernels import reductions
+from jaxobj._kernels.exponential import exp_of_nonpositive
 from jaxobj._kernels.simplex import Logits, Probs
 
 RNG = np.random.default_rng(0)
@@ -62,7 +63,7 @@ def exact_measures(z, t, y, where):
     ],
     ids=str,
 )
-def test_tiled_rows_keep_their_digits_whether_close_or_far(shape, masks, dtype):
+def test_tiled_rows_are_accurate_whether_close_or_far(shape, masks, dtype):
     z = 3 * RNG.normal(size=shape)
     z[..., ::5, 0] += 25  # confident rows
     t = z + RNG.normal(size=shape) * 10 ** RNG.uniform(
@@ -79,8 +80,8 @@ def test_tiled_rows_keep_their_digits_whether_close_or_far(shape, masks, dtype):
 
         return jax.jit(jax.grad(total, argnum, has_aux=True))(z, t)
 
-    def assert_slopes(got, want):
-        # Rows whose slopes are below 1e-11 are beyond the float64 formulas.
+    def assert_gradient(got, want):
+        # Rows whose gradient is below 1e-11 are beyond the float64 formulas.
         size = np.maximum(np.abs(want).max(-1), 1e-11)
         assert got.dtype == dtype
         assert (np.abs(np.asarray(got, float) - want).max(-1) / size).max() < (
@@ -88,27 +89,60 @@ def test_tiled_rows_keep_their_digits_whether_close_or_far(shape, masks, dtype):
         )
 
     want, in_p = exact_measures(z, t, y, where)
-    for name, (values, slopes) in want.items():
-        got_slopes, got = of(name)
+    for name, (values, gradient) in want.items():
+        got_gradient, got = of(name)
         np.testing.assert_allclose(got, values, rtol=1e-5, atol=1e-15, err_msg=name)
-        assert_slopes(got_slopes, slopes)
-    assert_slopes(of("kl", 1)[0], in_p)
+        assert_gradient(got_gradient, gradient)
+    assert_gradient(of("kl", 1)[0], in_p)
 
 
 @pytest.mark.parametrize("size", [1.0, 1e-3])
 @pytest.mark.parametrize("moved", ["top", "other", "all"])
-def test_rows_that_differ_by_a_unit_of_rounding_keep_five_digits(moved, size):
+def test_rows_that_differ_by_a_unit_of_rounding_have_an_accurate_kl(moved, size):
     t = np.float32(size * RNG.normal(size=1500))
     chosen = {"top": t == t.max(), "other": t == np.sort(t)[-9], "all": RNG.random(1500) < 0.5}
     z = np.where(chosen[moved], np.nextafter(t, np.float32(np.inf)), t)
-    value, slopes = jax.jit(
+    value, gradient = jax.jit(
         jax.value_and_grad(lambda z: kl_divergence(*(Categorical(logits=x) for x in (t, z))))
     )(z)
     with mp.workdps(60):
         p, q = (oracles.softmax([mp.mpf(float(v)) for v in x]) for x in (t, z))
         want, gap = float(oracles.kl(p, q)), np.float64(np.subtract(q, p))
     np.testing.assert_allclose(value, want, rtol=1e-5)
-    np.testing.assert_allclose(slopes, gap, rtol=0, atol=1e-4 * np.abs(gap).max())
+    np.testing.assert_allclose(gradient, gap, rtol=0, atol=1e-4 * np.abs(gap).max())
+
+
+@pytest.mark.parametrize("size", [1.0, 3e-8, 3e37])
+def test_soft_labels_close_to_a_confident_or_flat_row_have_an_accurate_gradient(size):
+    z = np.float32([[20, 0, -1], [1e-4, 0, -1e-4]])
+    probs = np.float32(size * np.exp([[0, -20.5, -21.25], [0, -1.5e-4, -2.25e-4]]))
+
+    def total(z, probs):
+        return (
+            values := cross_entropy(Categorical(probs=probs), Categorical(logits=z))
+        ).sum(), values
+
+    gradient, values = jax.jit(jax.grad(total, has_aux=True))(z, probs)
+    for i in range(2):
+        with mp.workdps(60):
+            p = oracles.normalize([mp.mpf(float(v)) for v in probs[i]])
+            q = oracles.softmax([mp.mpf(float(v)) for v in z[i]])
+            want, gap = float(oracles.cross_entropy(p, q)), np.float64(np.subtract(q, p))
+        np.testing.assert_allclose(values[i], want, rtol=1e-5)
+        np.testing.assert_allclose(gradient[i], gap, rtol=0, atol=1e-5 * np.abs(gap).max())
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_kernels_exponential_is_within_two_units_of_rounding(dtype):
+    info = np.finfo(dtype)
+    x = dtype(-np.geomspace(1e-10, -np.log(info.tiny / info.eps), 2000))
+    with jax.enable_x64(dtype is np.float64):
+        got = np.asarray(exp_of_nonpositive(x))
+        edges = exp_of_nonpositive(dtype([0, 1.01 * np.log(info.tiny), info.min, -np.inf, np.nan]))
+    with mp.workdps(30):
+        errors = [float(float(y) / mp.exp(float(v)) - 1) for v, y in zip(x, got, strict=True)]
+    assert np.abs(errors).max() < 2 * info.eps
+    np.testing.assert_array_equal(edges, [1, 0, 0, 0, np.nan])
 
 
 @pytest.mark.parametrize("form", [Logits, Probs])
