@@ -150,9 +150,9 @@ def logits_minus_probs(q: ClassWeights, q_top: Array, p: ClassWeights, p_top: Ar
 
 def _rescaled(p: ClassWeights, top: Array) -> tuple[Array, Array]:
     """Probabilities and their top, scaled exactly by a power of 2 that brings the top near 1."""
-    factor = jnp.ldexp(
-        jnp.ones_like(top), -jnp.frexp(top)[1].clip(max=-jnp.finfo(top.dtype).minexp)
-    )
+    info = jnp.finfo(top.dtype)
+    power = (top.view(f"int{info.bits}") >> info.nmant << info.nmant).view(top.dtype)
+    factor = 1 / power.clip(info.tiny, 1 / info.tiny)
     return p.values * factor, top * factor
 
 
