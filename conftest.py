@@ -28,7 +28,7 @@ if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer has
 jax.config.update("jax_numpy_rank_promotion", "raise")
 jax.config.update("jax_compilation_cache_dir", str(Path(__file__).parent / ".cache" / "jax"))
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-gc.set_threshold(100_000)  # At the default, garbage collection takes a tenth of the time.
+gc.set_threshold(100_000)  # Tracing makes many small objects.
 
 
 def pytest_addoption(parser):
@@ -38,6 +38,12 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("quick_compile"):
         config.pluginmanager.register(QuickCompile())
+
+
+def pytest_runtest_logfinish():
+    """JAX's caches grow until a full collection takes 15 seconds. So skip what outlives a test."""
+    gc.collect()
+    gc.freeze()
 
 
 class QuickCompile:

@@ -20,8 +20,6 @@ ROOT = HERE.parents[1]
 def start(*arguments, devices):
     environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     environment |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
-    # Sharding is settled before machine code is generated, which takes most of the time.
-    environment["XLA_FLAGS"] = "--xla_backend_optimization_level=0"
     return subprocess.Popen(
         [sys.executable, "-m", *arguments],
         cwd=ROOT,
@@ -45,7 +43,8 @@ def finish(*processes):
 @pytest.mark.slow
 def test_the_sharded_cases_pass_on_four_devices():
     files = sorted(HERE.glob("sharded*_cases.py"))
-    (output,) = finish(start("pytest", "-q", "--tb=short", *files, devices=4))
+    # Sharding is settled before machine code is generated, which takes most of the time.
+    (output,) = finish(start("pytest", "-q", "--tb=short", "--quick-compile", *files, devices=4))
     assert " passed" in output
 
 
