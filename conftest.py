@@ -17,6 +17,7 @@ ALWAYS_OPTIMIZED = (
     "tests/distributions/test_hard_cases.py",
     "tests/distributions/test_large_invalid.py",
     "tests/distributions/test_wrong_answers.py",
+    "tests/fit/test_converged_means_right.py",
     "tests/kernels/",
     "tests/special/",
 )
