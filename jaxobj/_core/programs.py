@@ -14,9 +14,9 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend.core import (
-    ClosedJaxpr,
+    ClosedJaxpr,  # pyright: ignore[reportPrivateImportUsage]
     Jaxpr,
-    Literal,  # pyright: ignore[reportPrivateImportUsage]
+    Literal,
     Primitive,
 )
 from jax.interpreters import ad, batching, mlir

@@ -15,6 +15,7 @@ from jaxobj._core.reduction import as_weights, total_weight, weighted_sum
 from jaxobj._core.rows import rows_of
 from jaxobj._core.types import Shape
 from jaxobj._kernels.platform import is_sharded
+from jaxobj._kernels.tiles import even_part
 from jaxobj._solver.backend import Array, map_rows, select, stop_gradient, when, xp
 from jaxobj._solver.batches import sum_over_batches
 from jaxobj._solver.fisher import has_fisher, has_kl, local_divergence
@@ -47,9 +48,9 @@ class Curvature:
             return lambda v: self.problem.call(_product, x, v, fisher=self.fisher)
         return self.problem.linear_map(curvature_product, x, fisher=self.fisher)
 
-    def columns(self, x: Array, indices: Array) -> Array:
-        """Those columns of the matrix, as rows."""
-        return self.problem.call(_columns, x, indices, fisher=self.fisher)
+    def products(self, x: Array, vectors: Array) -> Array:
+        """The curvature at `x` times each row of `vectors`."""
+        return self.problem.call(_products, x, vectors, fisher=self.fisher)
 
     def matrix(self, x: Array, rough: Array = np.False_, basis: Array | None = None) -> Array:
         """The curvature at `x` as a matrix, in memory that does not grow as rows × parameters.
@@ -114,20 +115,19 @@ def hessian_product(function: Callable[[Array], Any], like: Array) -> Product:
 
 def as_matrix(product: Product, like: Array, observations: int, basis: Array = None) -> Array:
     """The symmetric matrix of a product, from blocks of columns that fit in a bounded memory."""
-    matrix = _some_columns(_in_basis(product, basis), like, jnp.arange(like.size), observations)
+    matrix = _in_blocks(
+        _in_basis(product, basis), jnp.eye(like.size, dtype=like.dtype), observations
+    )
     return 0.5 * (matrix + matrix.T)
 
 
-def _some_columns(product: Product, like: Array, indices: Array, observations: int) -> Array:
-    def column(index: Array) -> Array:
-        return product((jnp.arange(like.size) == index).astype(like.dtype))
-
-    count = len(indices)
-    blocks = -(-count // max(1, _BLOCK_ENTRIES // observations))
-    if blocks == 1:
-        return jax.vmap(column)(indices)
-    padded = jnp.resize(indices, (blocks, -(-count // blocks)))
-    return lax.map(jax.checkpoint(jax.vmap(column)), padded).reshape(-1, like.size)[:count]
+def _in_blocks(product: Product, vectors: Array, observations: int) -> Array:
+    count = len(vectors)
+    size = even_part(count, max(1, _BLOCK_ENTRIES // observations))
+    if size == count:
+        return jax.vmap(product)(vectors)
+    padded = jnp.pad(vectors, ((0, -count % size), (0, 0))).reshape(-1, size, vectors.shape[1])
+    return jnp.concatenate(lax.map(jax.checkpoint(jax.vmap(product)), padded))[:count]
 
 
 def _in_basis(product: Product, basis: Array | None) -> Product:
@@ -140,9 +140,9 @@ def _product(flat: FlatObjective, x: Array, v: Array, *, fisher: bool) -> Array:
     return jax.jvp(jax.grad(flat.smooth), (x,), (v,))[1]
 
 
-def _columns(flat: FlatObjective, x: Array, indices: Array, *, fisher: bool) -> Array:
+def _products(flat: FlatObjective, x: Array, vectors: Array, *, fisher: bool) -> Array:
     product = curvature_product(flat, x, fisher=fisher)
-    return _some_columns(product, x, indices, math.prod(_shape(flat, x)))
+    return _in_blocks(product, vectors, math.prod(_shape(flat, x)))
 
 
 def _whole_matrix(

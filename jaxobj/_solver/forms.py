@@ -45,9 +45,9 @@ class Form:
         """The curvature at the point, as a `Quadratic`, and the new state."""
         raise NotImplementedError
 
-    def restore(self, state: Any, hessian: Product) -> Quadratic:
-        """The last measurement, for the verdict."""
-        return state
+    def restore(self, x: Array, state: Any) -> tuple[Product, Quadratic]:
+        """For the verdict: products with the Hessian at `x`, and the last measurement."""
+        return Curvature(self.problem, fisher=False).product(x), state
 
     def gives_up(self, point: Point, quadratic: Quadratic) -> Array:
         """Whether the fit must go on in another form."""
@@ -93,10 +93,11 @@ class Products(Form):
     def measure(self, point: Point, state: Any, effort: Array, steps: Array) -> tuple[Any, Any]:
         product = self.curvature.product(point.x)
         diagonal = when(effort != Effort.NONE, lambda: equilibrate(product, state, steps), state)
-        return self.restore(diagonal, product), diagonal
+        return MatrixFree(diagonal, product, self.max_iterations), diagonal
 
-    def restore(self, state: Any, hessian: Product) -> Quadratic:
-        return MatrixFree(state, hessian, self.max_iterations)
+    def restore(self, x: Array, state: Any) -> tuple[Product, Quadratic]:
+        hessian, diagonal = super().restore(x, state)
+        return hessian, MatrixFree(diagonal, hessian, self.max_iterations)
 
 
 class _Columns(NamedTuple):
@@ -128,11 +129,13 @@ class WorkingSet(Form):
         # The set may double in a round. Roundoff may be all that pins a coordinate with no slack.
         wanted = (slack < self.problem.eps**0.5) & (slots < free + xp.maximum(free, _NEW_COLUMNS))
         order = xp.argsort(xp.where(kept, 2, xp.where(wanted, 0, 1)), stable=True)
+        blank = xp.zeros_like(point.x, shape=(_NEW_COLUMNS, point.x.size))
 
         def add_columns(loop: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
             block, used, done = loop
             new = order[xp.minimum(done + slots[:_NEW_COLUMNS], self.capacity - 1)]
-            rows = self.curvature.columns(point.x, indices[new].astype(np.int32))[:, indices]
+            units = set_at(blank, (slots[:_NEW_COLUMNS], indices[new]), 1)
+            rows = self.curvature.products(point.x, units)[:, indices]
             block = set_at(set_at(block, new, rows), (slice(None), new), rows.T)
             return block, set_at(used, new, True), done + _NEW_COLUMNS
 
@@ -142,8 +145,14 @@ class WorkingSet(Form):
         new = Submatrix(block, indices, set_at(xp.zeros_like(old.members), indices, used))
         return new, _Columns(new, point)
 
-    def restore(self, state: Any, hessian: Product) -> Quadratic:
-        return state.submatrix
+    def restore(self, x: Array, state: Any) -> tuple[Product, Quadratic]:
+        if not self.problem.on_host:
+            return super().restore(x, state.submatrix)
+
+        def hessian(v: Array) -> Array:  # The few products are not worth a program of their own.
+            return self.curvature.products(x, np.tile(v, (_NEW_COLUMNS, 1)))[0]
+
+        return hessian, state.submatrix
 
     def gives_up(self, point: Point, quadratic: Quadratic) -> Array:
         return xp.isneginf(self._relative_slack(point)).sum() >= self.capacity

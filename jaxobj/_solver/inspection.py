@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxobj._solver.backend import ZERO, Array, norm, repeat, when, while_loop, xp
-from jaxobj._solver.curvature import Curvature
 from jaxobj._solver.forms import Form
 from jaxobj._solver.krylov import Solve, positive
 from jaxobj._solver.loop import Stop
@@ -51,11 +50,11 @@ class Inspection:
     def __init__(self, form: Form, stop: Stop, tol: Array) -> None:
         self.problem, self.stop, self.point, self.tol = form.problem, stop, stop.point, tol
         problem, x, found = form.problem, stop.point.x, stop.assessment
-        hessian, free = Curvature(problem, fisher=False).product(x), problem.free(x)
+        free = problem.free(x)
         if problem.region is not None:  # A coordinate that only roundoff may be pinning is free.
             doubt = (GRADIENT_ROUNDOFF * problem.eps + found.residual) * found.gradient_scale
             free = free | (problem.region.slack(x, stop.point.gradient) <= doubt)
-        self.quadratic = form.restore(stop.curvature, hessian)
+        hessian, self.quadratic = form.restore(x, stop.curvature)
         self.system = ScaledHessian(hessian, self.quadratic, free)
         self.probes = Probes(problem, stop.point, self.quadratic)
         self.shift = 4 * problem.least_damping

@@ -26,28 +26,25 @@ class Runner:
     """
 
     def __init__(self, flat: FlatObjective) -> None:
-        self.flat, self.size, self.dtype = flat, flat.layout.size, flat.layout.dtype
+        self._set(flat)
+        self.size, self.dtype = flat.layout.size, flat.layout.dtype
         self.on_host, self.host_dtype, self.optimized = not under_jit(), np.dtype(float), True
-        self._inputs = inputs_of(flat)
         # A CPU's products are exact anyway, and asking for that makes some four times as slow.
         self._is_on_cpu = self.on_host and is_on_cpu(self._inputs)
         self._programs: dict[Hashable, Program] = {}
         self._answers: dict[Hashable, Any] = {}
-        self._kind: Hashable = None  # It tells the variants' programs apart.
 
     def with_flat(self, flat: FlatObjective) -> Self:
-        """The same programs on other values of the same shapes, or on the tracers of a program."""
+        """A runner for other values or tracers. An objective of one structure has one program."""
         other = copy.copy(self)
-        other.flat, other._inputs = flat, inputs_of(flat)
+        other._set(flat)
         if self.on_host and under_jit():
             other.on_host, other._programs = False, {}
         return other
 
-    def variant(self, flat: FlatObjective) -> Self:
-        """Another objective of the same parameters. Programs are shared, by its tree structure."""
-        other = self.with_flat(flat)
-        other._kind = jax.tree.structure((flat.make_objective, flat.hyper))
-        return other
+    def _set(self, flat: FlatObjective) -> None:
+        self.flat, self._inputs = flat, inputs_of(flat)
+        self._kind = jax.tree.structure((flat.make_objective, flat.hyper))
 
     def program(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Program:
         """`function(flat, *arguments, **options)`, traced the first time that it is asked for."""

@@ -32,7 +32,7 @@ def relax(problem: Problem, relaxation: Relaxation | None) -> Problem:
     """The smooth problem that a relaxation makes of a kinked one."""
     if relaxation is None:
         return problem
-    return problem.variant(rows.relaxed(problem.flat, problem.send(relaxation)))
+    return problem.with_flat(rows.relaxed(problem.flat, problem.send(relaxation)))
 
 
 def is_on_kink(share: Array, eps: float) -> Array:
