@@ -20,11 +20,25 @@ constant = lax.stop_gradient
 
 
 def with_slopes(value: Array, *terms: tuple[Array, Any], where: Array | None = None) -> Array:
-    """Returns `value`, with the derivative Σ slope·d(argument) over the `(argument, slope)` terms.
+    """Gives a value a closed-form derivative: d(value) = Σ slope·d(argument).
 
-    Higher derivatives come from differentiating the slopes, never the value, so only the slopes
-    need care at their edges. A term with one more axis than the value is summed over it. The
-    derivative is zero outside `where`. XLA drops the slopes that no caller asks for.
+    Higher derivatives come from differentiating the slopes, and never the value. XLA drops the
+    slopes that no caller asks for.
+
+    Args:
+        value: The result, computed in any way.
+        *terms: Pairs `(argument, slope)`, where `slope` is the partial derivative of the value in
+            that argument. A pair that has one more axis than the value is summed over it.
+        where: The derivative is 0 where this is false.
+
+    Returns:
+        `value`, unchanged.
+
+    Examples:
+        >>> def log1p(x):
+        ...     return with_slopes(jnp.log1p(x), (x, 1 / (1 + x)))
+        >>> print(jax.grad(log1p)(3.0))
+        0.25
     """
     arguments, slopes = zip(*terms, strict=True)
     if where is not None:
@@ -38,7 +52,16 @@ def refined(plain: Array, accurate: Array) -> Array:
 
 
 def refuse_derivative(x: Array, message: str) -> Array:
-    """`x`, whose derivative raises this message, unless `stop_gradient` has discarded it."""
+    """Marks a value that has no derivative.
+
+    Args:
+        x: An array of any shape.
+        message: The text of the `TypeError` that a gradient through the result raises, unless
+            `stop_gradient` discards that gradient.
+
+    Returns:
+        `x`, unchanged.
+    """
     return jnp.asarray(_refusing(x, message))
 
 
@@ -87,7 +110,17 @@ def times(weight: Array, value: Array) -> Array:
 
 @jax.custom_jvp
 def divide(a: Array, b: Array) -> Array:
-    """a / b. JAX's own derivative squares `b`, which leaves float32's range beyond 1e±19."""
+    """a / b, with a derivative that is finite wherever the true one is.
+
+    JAX's own derivative squares `b`, which overflows or underflows float32 beyond 1e±19.
+
+    Args:
+        a: The numerator.
+        b: The denominator, which broadcasts against `a`.
+
+    Returns:
+        The quotient, in their broadcast shape.
+    """
     return a / b
 
 
@@ -99,7 +132,14 @@ def _divide_jvp(primals: tuple[Array, Array], tangents: tuple[Any, Any]) -> tupl
 
 
 def reciprocal(x: Array) -> Array:
-    """1 / x, with the derivative of `divide`."""
+    """1 / x, with the derivative of `divide`.
+
+    Args:
+        x: An array of any shape.
+
+    Returns:
+        An array of that shape.
+    """
     return divide(jnp.ones_like(x), x)
 
 

@@ -89,7 +89,7 @@ class OptaxMethod:
         layout = problem.flat.layout
 
         def value_fn(params: PyTree) -> Array:
-            # A line search on the values themselves would stall with half the digits right.
+            # A line search on the values themselves would stall at a relative error of √eps.
             x = layout.ravel(params)
             trial = problem.point(reached(lax.stop_gradient(x)))
             gradient = jnp.where(trial.x == x, problem.subgradient(trial), 0)

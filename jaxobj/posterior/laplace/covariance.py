@@ -59,7 +59,7 @@ def covariance_at(problem: Problem, x: Array, fisher: bool, refined: bool = Fals
     """Inverts the curvature at `x`.
 
     A matrix squares the condition number of the data. If `refined`, the curvature is measured
-    again in the basis that the first matrix makes orthonormal, which wins those digits back.
+    again in the basis that the first matrix makes orthonormal, which avoids that loss.
     """
     curvature, point = Curvature(problem, fisher), problem.point(x)
     matrix = curvature.matrix(x)

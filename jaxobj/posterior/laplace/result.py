@@ -87,7 +87,14 @@ class LaplaceApproximation(Value):
         return self._criterion(jnp.log(self._result(self._figures.observations)))
 
     def interval(self, level: float = 0.95) -> tuple[PyTree, PyTree]:
-        """The lower and upper ends of each entry's central interval, as trees like `mean`."""
+        """Each entry's central interval, mean ± z·std.
+
+        Args:
+            level: The probability inside the interval.
+
+        Returns:
+            The lower and the upper ends, as trees like `mean`.
+        """
         _LEVEL.parameter(level, "level")
         z, mean = -ndtri(self._result((1 - level) / 2)), trainable(self.mean)
 
@@ -100,14 +107,28 @@ class LaplaceApproximation(Value):
     def propagate(self, function: Callable[[PyTree], Any]) -> tuple[PyTree, PyTree]:
         """The value of `function(params)` and its standard error, by the delta method.
 
-        The function returns an array or a tree of them, such as predictions for new rows.
+        The variance is J·covariance·Jᵀ, where J is the function's Jacobian at `mean`.
+
+        Args:
+            function: Returns an array or a tree of them, such as predictions for new rows.
+
+        Returns:
+            The value and the standard error. Both have the shape of the function's result.
         """
         self._require_one("propagate")
         center, root, *_ = self._figures
         return propagate(function, merged(center, self.mean), root, working_dtype(self.std))
 
     def sample(self, key: Array, n: int) -> PyTree:
-        """`n` draws: a tree like the parameters, with a new first axis on each fitted leaf."""
+        """Draws from the Gaussian.
+
+        Args:
+            key: A random key.
+            n: The number of draws.
+
+        Returns:
+            A tree like the parameters, with a new first axis of length `n` on each fitted leaf.
+        """
         self._require_one("sample")
         root = self._result(self._figures.root)
         center, unravel = ravel_pytree(trainable(self.mean))
@@ -119,7 +140,7 @@ class LaplaceApproximation(Value):
         """The estimates with their errors, tests and intervals, for `pandas.DataFrame`.
 
         Args:
-            level: That of the intervals.
+            level: The probability inside each interval.
             names: A prefix tree of labels, such as `{"w": frame.columns}`; by default the paths.
 
         Returns:
@@ -147,9 +168,10 @@ class LaplaceApproximation(Value):
         }
 
     def summary(self, level: float = 0.95, names: PyTree = None) -> Summary:
-        """The estimates, errors and intervals as text, or in a notebook as HTML.
+        """The estimates, errors and intervals, for reading. The arguments are those of `table`.
 
-        The arguments are those of `table`.
+        Returns:
+            A string, which a notebook shows as an HTML table.
         """
         table = self.table(level, names)
         lower, upper = (f"{50 * (1 + sign * level):.6g}%" for sign in (-1, 1))

@@ -44,8 +44,8 @@ def tune_prior(
 ) -> Prior:
     """The objective's Gaussian prior, at the scale that maximises the linearised model's evidence.
 
-    The evidence is the probability of the data, with the weights integrated out. The arguments and
-    failures are those of `linearized`. For the weight decay, see `fit.to_l2_coefficient`.
+    The evidence is p(data) = ∫ p(data | params)·p(params) d params. The arguments and failures are
+    those of `linearized`. To turn the result into a weight decay, use `fit.to_l2_coefficient`.
 
     The likelihood is taken as it is. If it is `Normal(f, 1.0)` only because the loss is a mean
     squared error, use `tune_prior_and_noise`.
