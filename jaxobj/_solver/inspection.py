@@ -78,8 +78,7 @@ class Inspection:
         def iterate(old: Weakest) -> Weakest:
             image = system.product(old.direction)
             is_null = norm(image) <= GRADIENT_ROUNDOFF * eps
-            is_enough = is_null & (old.null_rounds > 0) & self.is_float64
-            rest = old.direction - solve(xp.where(is_enough, 0, image)).solution
+            rest = old.direction - solve(image).solution
             size = norm(rest)
             return Weakest(
                 xp.where(size > 0, rest / size, old.direction),

@@ -44,7 +44,7 @@ class Method(Protocol):
         """Takes at most `budget` steps, and stops when a new measurement is worth its cost."""
         ...
 
-    def should_undo_step(self, state: Any, quadratic: Quadratic) -> Array:
+    def should_undo_step(self, point: Point, state: Any, quadratic: Quadratic) -> Array:
         """Whether the next `advance` will take the last steps back."""
         ...
 
@@ -107,7 +107,7 @@ def descend(
         point, steps = loop.stop.point, loop.stop.steps
         quadratic, curvature = form.measure(point, loop.stop.curvature, loop.effort, steps)
         found = assess(problem, point, quadratic, tol)
-        undo = method.should_undo_step(loop.method, quadratic)
+        undo = method.should_undo_step(point, loop.method, quadratic)
         roundoff = coarseness * value_roundoff(problem, point, quadratic.diagonal)
         undone = loop.record._replace(idle_steps=loop.record.idle_steps - loop.record.last_steps)
         record = select(undo, undone, loop.record.after(problem, point, roundoff, found))

@@ -27,6 +27,7 @@ _FULL_RELIEF = 1e-3  # The least factor on the damping after one step.
 _SPARE_TRIALS = 10  # Rejected steps in one run, after which the curvature is measured again.
 _ERASED = 1e-4  # A step that leaves this share of a parameter's curvature has reached a plateau.
 _SHORT_STEP_DAMPING = 1e6  # A step with more damping was no jump, and is never undone.
+_LINEAR = 0.01  # A curvature below this share of g²/f says nothing of how far a step may go.
 _ACTIVE_SET_ROUNDS = 30
 
 
@@ -71,9 +72,9 @@ class Newton:
     ) -> Advance:
         wanted, diagonal = _steps_per_matrix(quadratic), quadratic.diagonal
         # Damping follows the largest recent curvature, so no coordinate leaps as its own fades.
-        own_scale = quadratic.damping_scale
+        own_scale = xp.maximum(quadratic.damping_scale, _least_curvature(point))
         scale = xp.maximum(0.5 * state.scale, own_scale)
-        undo = self.should_undo_step(state, quadratic) & (budget > 0)
+        undo = self.should_undo_step(point, state, quadratic) & (budget > 0)
         most = xp.where(undo, 0, xp.minimum(budget, wanted + _SPARE_TRIALS))
         matrix = quadratic if isinstance(quadratic, Dense) and wanted > 1 else None
         last = while_loop(
@@ -98,7 +99,7 @@ class Newton:
         point, state = select(undo, back, onward)
         return Advance(point, state, last.steps + undo, last.damping_is_falling, can_reuse)
 
-    def should_undo_step(self, state: Damping, quadratic: Quadratic) -> Array:
+    def should_undo_step(self, point: Point, state: Damping, quadratic: Quadratic) -> Array:
         """A step that all but erases a parameter's influence has jumped onto a plateau.
 
         No gradient leads back from there. At a kink or a bound that may be just what is wanted.
@@ -108,7 +109,8 @@ class Newton:
             return is_broken
         least = _ERASED ** _steps_per_matrix(quadratic) * state.diagonal
         is_jump = state.anchor_amount < _SHORT_STEP_DAMPING
-        return is_broken | (is_jump & (quadratic.damping_scale < least).any())
+        scale = quadratic.damping_scale
+        return is_broken | (is_jump & ((scale < least) & (scale >= _least_curvature(point))).any())
 
     def _try_step(
         self, old: _Trials, measured: Quadratic, scale: Array, residual: Array
@@ -149,6 +151,15 @@ class Newton:
             is_falling,
             is_negligible(problem, step, point.x, quadratic, xp.sqrt(self.tol)),
         )
+
+
+def _least_curvature(point: Point) -> Array:
+    """A floor on each coordinate's scale, for where the objective is linear, as in Huber's tails.
+
+    A sum of squares f has a curvature of at least g²/2f, so for most objectives it has no effect.
+    """
+    size = abs(point.value) + abs(point.gradient * point.x).sum()
+    return xp.where(size > 0, _LINEAR * point.gradient * (point.gradient / size), 0)
 
 
 def _steps_per_matrix(quadratic: Quadratic) -> int:

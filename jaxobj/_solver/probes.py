@@ -12,7 +12,6 @@ from jaxobj._solver.stationarity import (
     ACCURACY,
     GRADIENT_ROUNDOFF,
     SIGNIFICANT,
-    SUM_ROUNDOFF,
     Assessment,
     value_roundoff,
 )
@@ -99,13 +98,9 @@ class Probes:
         # Not all is removed, since at 0 a model may be undefined.
         outward, inward = map_rows(self._rise, xp.concatenate([parts, -0.99 * parts])).reshape(2, 2)
 
-        # Far down an unbounded valley, the terms that cancel along its floor round to any rise.
-        terms, own = (diagonal * x * x).sum(), (diagonal[None] * parts * parts).sum(1)
-        is_roundoff = (own > terms / 2) & (outward < 2 * SUM_ROUNDOFF * problem.eps * terms)
-        is_roundoff &= inward < -2 * self.point.value
         # Where the gradient is 0, a fall on the way in shows a plateau as well as a rise does.
         inward, outward = select(is_stationary, (abs(inward), outward), (inward, abs(outward)))
-        found = inward > _PLATEAU * xp.maximum(xp.where(is_roundoff, 0, outward), self.roundoff)
+        found = inward > _PLATEAU * xp.maximum(outward, self.roundoff)
         shares = xp.where(found[0], abs(loose / x), unsettled & found[1])
         return xp.where(movable | (unsettled & found[1] & ~found[0]), shares, 0)
 

@@ -31,6 +31,7 @@ _WORKING_SETS = 256, 1024  # The first one's factorisation costs about a gradien
 _COSTLY_SIZE, _COSTLY_WORK = 256, 1e8  # Above these parameters and rows·parameters², try products,
 _TRIAL_STEPS, _TRIAL_PRODUCTS = 20, 100  # until they have cost as much as the matrices would.
 _CONVEX_STEPS = 200  # Newton's method on a convex objective seldom takes a quarter of these.
+_ROBUST_STEPS = 5000  # With a tiny scale it needs more, as it finds the rows near 0 one by one.
 _NO_DERIVATIVE = (
     "A fit of a likelihood with kinks has no derivative here: its minimiser jumps, or stands "
     "still, as the rows on the kinks change. Use a smooth family such as Huber or Logistic, or "
@@ -134,7 +135,6 @@ class Solver:
         problem, size, most = self.problem, self.problem.size, self.max_steps
         curvature, hessian = Curvature(problem), Curvature(problem, fisher=False)
         last = (Matrix if size <= DENSE_LIMIT else Products)(curvature), most
-        convex = ConvexMatrix(hessian), xp.minimum(most, _CONVEX_STEPS)
         if not isinstance(self.method, Newton):
             return [last]
         if problem.has_l1_terms:  # Each traced stage costs its compilation, even if it never runs.
@@ -143,9 +143,10 @@ class Solver:
                 return [*((WorkingSet(hessian, x), most) for x in capacities), last]
         if _COSTLY_SIZE < size <= DENSE_LIMIT and problem.flat.rows * size**2 > _COSTLY_WORK:
             return [(Products(hessian, _TRIAL_PRODUCTS), xp.minimum(most, _TRIAL_STEPS)), last]
-        if problem.on_host and size <= DENSE_LIMIT:  # The verdict needs the Hessian anyway.
-            return [convex, last]
         # A robust family's Fisher matrix is far too large where its scale is too small.
         if curvature.fisher and not problem.ask(offers_kl):
+            convex = ConvexMatrix(hessian), xp.minimum(most, _ROBUST_STEPS)
             return [convex, last] if size <= DENSE_LIMIT else [(Products(hessian), most)]
+        if problem.on_host and size <= DENSE_LIMIT:  # The verdict compiles the Hessian anyway.
+            return [(ConvexMatrix(hessian), xp.minimum(most, _CONVEX_STEPS)), last]
         return [last]

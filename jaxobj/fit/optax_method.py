@@ -57,7 +57,7 @@ class OptaxMethod:
         point, state = problem.run(self._take_steps, point, state, steps, *fixed)
         return Advance(problem.receive(point), state, steps)
 
-    def should_undo_step(self, state: Any, quadratic: Quadratic) -> Array:
+    def should_undo_step(self, point: Point, state: Any, quadratic: Quadratic) -> Array:
         """An optimiser's steps are never taken back."""
         return np.False_
 
