@@ -25,12 +25,13 @@ from jaxobj._solver.bounds import as_bounds
 from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.problem import Point, Problem
 from jaxobj._solver.runner import exact_products
-from jaxobj._solver.stationarity import ACCURACY
+from jaxobj._solver.stationarity import ACCURACY, STEP_SHARE, SUM_ROUNDOFF
 
 WIDE_ENTRIES = 2**24
 """Data of more entries, 128 MiB in float64, are tried in the caller's precision first."""
 
 _FLOAT32 = np.finfo(np.float32)
+_MODEL_ROUNDOFF = 50  # The roundoff of one row's gradient, in eps.
 _CHEAP_CHECK = 2**18  # Below this many entries, two gradients are not worth optimised code.
 
 
@@ -160,7 +161,7 @@ def _in_float64(compute: Callable[[Problem], Outcome], task: Task, own: Problem)
     checker = copy.copy(own)
     checker.optimized &= own.entries > _CHEAP_CHECK
     pair = found.restate(checker), found.restate(wide)
-    roundoff = (50 + own.flat.rows**0.5) * _FLOAT32.eps  # A longer sum has more.
+    roundoff = (_MODEL_ROUNDOFF + own.flat.rows**0.5) * _FLOAT32.eps  # A longer sum has more.
     points = [wide.start, found.x] if found.succeeded else [wide.start]
     difference = max(_difference(*pair, x, found, roundoff) for x in points)
     if difference <= roundoff:
@@ -205,4 +206,5 @@ def _is_same_point(x: Array, found: Outcome) -> bool:
     """Whether each entry agrees to well within `ACCURACY`, or is tiny beside the largest term."""
     root = np.sqrt(found.diagonal)
     terms = abs(found.x) * root
-    return bool((abs(x - found.x) * root <= 0.3 * ACCURACY * terms + 1e-6 * terms.max()).all())
+    allowed = STEP_SHARE * ACCURACY * terms + SUM_ROUNDOFF * _FLOAT32.eps * terms.max()
+    return bool((abs(x - found.x) * root <= allowed).all())

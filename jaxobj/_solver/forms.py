@@ -9,14 +9,13 @@ from jaxobj._solver.backend import ZERO, Array, namespace, norm, set_at, when, w
 from jaxobj._solver.curvature import Curvature
 from jaxobj._solver.krylov import Product, equilibrate, positive
 from jaxobj._solver.problem import Point
-from jaxobj._solver.quadratic import Dense, MatrixFree, Quadratic, Submatrix
+from jaxobj._solver.quadratic import PRODUCTS_PER_STEP, Dense, MatrixFree, Quadratic, Submatrix
 
 DENSE_LIMIT = 1000
 """Above this many parameters no matrix is formed: its factorisation would cost seconds."""
-PRODUCTS_PER_STEP = 250
-"""Without a matrix, a new gradient is worth more than further products."""
 
 _NEW_COLUMNS = 32  # They cost about as much as two gradients, as the data are read as often.
+_MOST_DRIFT = 0.03  # A matrix that is off by this share still shrinks the error 30 times a step.
 
 
 class Effort(enum.IntEnum):
@@ -167,10 +166,10 @@ class WorkingSet(Form):
         return xp.where(region.free(point.x) | (region.rate == 0), -np.inf, slack)
 
     def _still_predicts(self, state: _Columns, point: Point) -> Array:
-        """Whether the last step changed the gradient as the matrix said, to 3% or to roundoff."""
+        """Whether the last step changed the gradient as the matrix predicts."""
         old, before = state
         scale = xp.where(old.members, positive(old.diagonal) ** -0.5, 0)
         change = point.gradient - before.gradient
         error = norm(scale * (change - old.product(point.x - before.x)))
         roundoff = self.problem.default_tol * norm(scale * old.abs_matvec(point.x))
-        return error <= 0.03 * norm(scale * change) + roundoff
+        return error <= _MOST_DRIFT * norm(scale * change) + roundoff

@@ -23,6 +23,8 @@ UNSEEN = 1e-4
 REFINEMENTS = 12
 """Each at least halves a vector's part in directions that are not singular: to `UNSEEN` in all."""
 
+_SAMPLES, _JITTER = 4, 32  # So many points, this many eps apart, round differently from each other.
+
 
 class Weakest(NamedTuple):
     """The state of an inverse iteration for the eigenvector of the smallest eigenvalue."""
@@ -35,7 +37,7 @@ class Weakest(NamedTuple):
 
     @property
     def is_singular(self) -> Array:
-        """Whether the Hessian is too near 0, or negative, to hold the direction in place."""
+        """Whether the curvature in the direction is below the shift, or negative."""
         return ~(self.remainder <= UNSEEN)
 
     @property
@@ -59,7 +61,7 @@ class Inspection:
         self.probes = Probes(problem, stop.point, self.quadratic)
         self.shift = 4 * problem.least_damping
         """A curvature below this is lost in the matrix's roundoff."""
-        self.is_float64 = problem.eps < 1e-12
+        self.is_float64 = problem.eps <= float(np.finfo(np.float64).eps)
         stopped = stop.status
         self.is_stationary = (stopped == Status.CONVERGED) | (stopped == Status.ILL_CONDITIONED)
 
@@ -69,9 +71,10 @@ class Inspection:
 
     @cached_property
     def weakest(self) -> Weakest:
-        """Each round removes from a random vector the part that the Hessian holds in place.
+        """Inverse iteration for the eigenvector of the smallest eigenvalue.
 
-        However badly the systems are solved, the vector's part in a singular direction stays.
+        Each round is v − (H + shift)⁻¹·H·v. However badly the systems are solved, that keeps the
+        vector's part in a singular direction.
         """
         system, solve, eps = self.system, self.solve, self.problem.eps
 
@@ -136,7 +139,7 @@ class Inspection:
 
     @cached_property
     def l1_terms_are_level(self) -> Array:
-        """Whether they are constant along the weakest direction. Roundoff cannot hide theirs."""
+        """Whether the L1 terms are constant along the weakest direction, from their own rates."""
         if (region := self.problem.region) is None:
             return np.True_
         each = self._l1_gradient() * self.weak_direction
@@ -147,13 +150,13 @@ class Inspection:
     def relative_error(self) -> Array:
         """Each coordinate's distance from the minimiser, over the allowed one.
 
-        The part along flat directions is left out. Newton's steps from four points a few ulps
+        The part along flat directions is left out. Newton's steps from several points a few ulps
         apart differ by what roundoff does to the gradient, so they show the error that the last
         step alone cannot.
         """
         problem, system, solve, x = self.problem, self.system, self.solve, self.point.x
         is_singular, curvature = self.weakest.is_singular, self.weakest.curvature
-        jitter = 32 * problem.eps * xp.where(problem.free(x), x, 0)
+        jitter = _JITTER * problem.eps * xp.where(problem.free(x), x, 0)
 
         def worst(seed: Array, so_far: Array) -> Array:
             near = problem.point(problem.inside(x + jitter * system.random(seed + 2)))
@@ -171,7 +174,7 @@ class Inspection:
         # For a singular Hessian in float64, the verdict rests on the profile alone.
         wanted = self.is_stationary & ~(is_singular & self.is_float64)
         unknown = xp.full_like(x, np.inf)
-        error = when(wanted, lambda: repeat(4, worst, xp.zeros_like(x)), unknown)
+        error = when(wanted, lambda: repeat(_SAMPLES, worst, xp.zeros_like(x)), unknown)
         # The shift shortens the error's weakest part by this much.
         return error * (1 + self.shift / xp.maximum(curvature, self.shift)) / self.allowed_error
 

@@ -11,6 +11,7 @@ from jaxobj._solver.backend import ZERO, Array, map_rows, norm, while_loop, xp
 Product = Callable[[Array], Array]
 
 _PROBES = 4  # Their mean square gives each row's norm to about a third.
+_SCATTER = 1.0  # They seldom miss the logarithm of that norm by more.
 _MOST_ROUNDS = 8  # A round halves the logarithm of the error, so these cover 77 decades.
 
 
@@ -82,9 +83,9 @@ def equilibrate(product: Product, estimate: Array, seed: Array) -> Array:
         size = abs(rows).max(0)
         norms = size * xp.sqrt(xp.square(rows / positive(size)[None]).mean(0))
         error = abs(xp.log(norms))
-        # A change no larger than the probes' own scatter is averaged in, and not believed.
-        factor = xp.where((old > 0) & (error < 1), norms**0.3, norms)
-        again = ((norms > 0) & (error > 3)).any() | (~estimate.any() & (index == 0))
+        # A change within the probes' own scatter may be noise, so only a part of it is taken.
+        factor = xp.where((old > 0) & (error < _SCATTER), norms**0.3, norms)
+        again = ((norms > 0) & (error > 3 * _SCATTER)).any() | (~estimate.any() & (index == 0))
         return positive(old) * factor, index + 1, again
 
     first = estimate, ZERO, np.True_
@@ -92,7 +93,7 @@ def equilibrate(product: Product, estimate: Array, seed: Array) -> Array:
     # The probes' scatter would spread out clustered eigenvalues, so similar rows share one scale.
     logs = xp.log(positive(found))
     typical = logs.sum() / xp.maximum((found > 0).sum(), 1).astype(logs.dtype)
-    return xp.where((found > 0) & (abs(logs - typical) < 1.5), xp.exp(typical), found)
+    return xp.where((found > 0) & (abs(logs - typical) < 1.5 * _SCATTER), xp.exp(typical), found)
 
 
 def positive(diagonal: Array) -> Array:

@@ -14,6 +14,8 @@ from jaxobj._solver.status import RUNNING, Status
 
 _ROUGH_STEPS = 4  # Steps on a first matrix that was estimated from some of the rows.
 _MOST_POLISHING = 200  # Newton's method needs more only if roundoff hides some curvature.
+_SHRINKING = 0.8  # Even where the Hessian vanishes, a step shrinks the decrement by more than this.
+_IDLE_CHECKS = 2  # Stationary points in a row without progress, after which only roundoff is left.
 
 
 class Advance(NamedTuple):
@@ -74,7 +76,7 @@ class _Record(NamedTuple):
         value = problem.total(point)
         is_lower = value < self.value - SIGNIFICANT * roundoff
         matters = found.decrement > problem.eps * problem.negligible
-        is_polished = matters & (found.decrement < 0.8 * self.decrement)
+        is_polished = matters & (found.decrement < _SHRINKING * self.decrement)
         is_nearer = xp.where(found.is_stationary, is_polished, found.residual < 0.5 * self.residual)
         decrement = xp.where(found.is_stationary, found.decrement, np.inf)
         new = type(self)(xp.where(is_lower, value, self.value), found.residual, decrement)
@@ -100,7 +102,7 @@ def descend(
 ) -> Stop:
     """Steps from `start`, after `steps` earlier ones, until there is a reason to stop."""
     problem, coarseness = form.problem, 1.0
-    if not method.polishes:  # A crawl is no progress, if the precision asked for would not show it.
+    if not method.polishes:  # A fall that the requested precision would not show is no progress.
         coarseness = xp.clip(tol ** (4 / 3), problem.eps, 2.0**-23) / problem.eps
 
     def iterate(loop: _Loop) -> _Loop:
@@ -117,7 +119,9 @@ def descend(
         stationary_checks = xp.where(found.is_stationary, loop.stationary_checks + 1, 0)
         is_stalled |= (stationary_checks > _MOST_POLISHING) & method.polishes
         is_last = (steps >= max_steps) | form.gives_up(point, quadratic)
-        is_polished = found.step_is_negligible | (record.idle_checks >= 2) | is_stalled | is_last
+        is_polished = (
+            found.step_is_negligible | (record.idle_checks >= _IDLE_CHECKS) | is_stalled | is_last
+        )
         is_done = found.is_stationary & found.is_located & (is_polished | (not method.polishes))
         is_finite = point.finite & xp.isfinite(problem.total(point)) & quadratic.is_finite
         outcomes = {

@@ -19,6 +19,8 @@ from jaxobj._solver.stationarity import (
 
 FIRST_DAMPING = 1e-3
 """Marquardt's: nearly a full Newton step."""
+FADING = 0.5
+"""The damping's scale falls by this at most, so that no coordinate leaps as its curvature fades."""
 PARAMETERS_PER_GRADIENT = 5
 """A matrix costs about as much as one gradient for every this many parameters."""
 
@@ -29,6 +31,10 @@ _ERASED = 1e-4  # A step that leaves this share of a parameter's curvature has r
 _SHORT_STEP_DAMPING = 1e6  # A step with more damping was no jump, and is never undone.
 _LINEAR = 0.01  # A curvature below this share of g²/f says nothing of how far a step may go.
 _ACTIVE_SET_ROUNDS = 30
+_ENTRY = 0.5  # Only coordinates with this share of the strongest pull are freed, so few are free.
+_EXACT_GAIN = 0.05  # A fall within this share of the predicted one shows that no damping is needed.
+_CLOSE_GAIN = 0.2  # Within this share, no curvature is fading: an exponential's is off by 0.26.
+_NEAR = 0.01  # After a relative move this small, the last matrix is as good as a new one.
 
 
 class Damping(NamedTuple):
@@ -63,17 +69,15 @@ class Newton:
 
     def init(self, point: Point) -> Damping:
         amount, growth = (xp.full_like(point.value, x) for x in (FIRST_DAMPING, 2))
-        return Damping(
-            amount, growth, xp.zeros_like(point.x), point, xp.zeros_like(point.x), amount
-        )
+        zeros = xp.zeros_like(point.x)
+        return Damping(amount, growth, zeros, point, zeros, amount)
 
     def advance(
         self, point: Point, state: Damping, quadratic: Quadratic, residual: Array, budget: Array
     ) -> Advance:
         wanted, diagonal = _steps_per_matrix(quadratic), quadratic.diagonal
-        # Damping follows the largest recent curvature, so no coordinate leaps as its own fades.
-        own_scale = xp.maximum(quadratic.damping_scale, _least_curvature(point))
-        scale = xp.maximum(0.5 * state.scale, own_scale)
+        own_scale = quadratic.damping_scale
+        scale = xp.maximum(xp.maximum(FADING * state.scale, own_scale), _least_curvature(point))
         undo = self.should_undo_step(point, state, quadratic) & (budget > 0)
         most = xp.where(undo, 0, xp.minimum(budget, wanted + _SPARE_TRIALS))
         matrix = quadratic if isinstance(quadratic, Dense) and wanted > 1 else None
@@ -83,20 +87,17 @@ class Newton:
             _Trials(point, matrix, state.amount, state.growth, xp.zeros_like(state.amount)),
         )
         can_reuse = np.False_
-        if wanted > 1:  # After a relative move of 1%, the last matrix is as good as a new one.
-            is_near = abs(last.point.x - point.x) * diagonal <= 0.01 * quadratic.abs_matvec(point.x)
-            can_reuse = last.step_is_small & is_near.all()
+        if wanted > 1:
+            moved = abs(last.point.x - point.x) * diagonal
+            can_reuse = last.step_is_small & (moved <= _NEAR * quadratic.abs_matvec(point.x)).all()
         if isinstance(quadratic, MatrixFree):  # Only the scale is reused, which need not be exact.
-            can_reuse = abs(last.gain - 1) < 0.2
-        onward = (
-            last.point,
-            Damping(last.amount, last.growth, scale, point, own_scale, state.amount),
-        )
-        # The retry has more damping, and still more for the parameters that lost their influence.
+            can_reuse = abs(last.gain - 1) < _CLOSE_GAIN
+        onward = Damping(last.amount, last.growth, scale, point, own_scale, state.amount)
+        # An undone step is retried with more damping, most of all where it erased the curvature.
         raised = 10 * xp.maximum(state.amount, state.anchor_amount)
         held = xp.where(own_scale < _ERASED * state.diagonal, 100 * state.scale, state.scale)
         back = state.anchor, state._replace(amount=raised, scale=held)
-        point, state = select(undo, back, onward)
+        point, state = select(undo, back, (last.point, onward))
         return Advance(point, state, last.steps + undo, last.damping_is_falling, can_reuse)
 
     def should_undo_step(self, point: Point, state: Damping, quadratic: Quadratic) -> Array:
@@ -126,7 +127,8 @@ class Newton:
         is_good = trial.finite & (predicted < 0) & (gain > _LEAST_GAIN)
 
         # Nielsen's rule: the better the quadratic predicted, the less damping it needs.
-        is_exact = is_good & (abs(gain - 1) < 0.05)
+        is_exact = is_good & (abs(gain - 1) < _EXACT_GAIN)
+        # With few parameters a step is cheap, and the damping falls slowly to avoid plateaus.
         best = 0.1 if problem.size < 10 else xp.clip(2 * abs(gain - 1), _FULL_RELIEF, 0.1)
         relief = xp.maximum(1 - (2 * gain - 1) ** 3, xp.where(is_exact, best, 1 / 3))
         least = problem.least_damping * xp.where(diagonal > 0, diagonal / scale, 1).min()
@@ -179,17 +181,13 @@ def _model_change(problem: Problem, point: Point, quadratic: Quadratic, x: Array
 def _minimize_model(
     problem: Problem, point: Point, quadratic: Quadratic, shift: Array, accuracy: Array
 ) -> Array:
-    """The minimiser of the damped quadratic with the L1 terms and bounds, by an active set method.
-
-    A round frees only the coordinates that are pulled half as hard as the most pulled, which keeps
-    the free ones few when there are more features than rows.
-    """
+    """The damped quadratic's minimiser with the L1 terms and bounds, by an active set method."""
     if problem.region is None or isinstance(quadratic, MatrixFree):
-        return newton_point(problem, point, quadratic, shift, accuracy, entry=0.5)
+        return newton_point(problem, point, quadratic, shift, accuracy, entry=_ENTRY)
 
     def improve(state: tuple[Point, Array, Array]) -> tuple[Point, Array, Array]:
         old, rounds, _ = state
-        x = newton_point(problem, old, quadratic, shift, accuracy, entry=0.5)
+        x = newton_point(problem, old, quadratic, shift, accuracy, entry=_ENTRY)
         step = x - point.x
         value = _model_change(problem, point, quadratic, x) + 0.5 * (shift * step * step).sum()
         new = Point(x, value, point.gradient + quadratic.product(step) + shift * step)

@@ -18,6 +18,7 @@ from jaxobj._solver.stationarity import (
 
 _VISIBLE = 100  # A rise of this many times the roundoff has two digits, which show how it grows.
 _PLATEAU = 30  # On a plateau the value rises this many times more inwards than outwards.
+_PARABOLA = 16  # A parabola rises this many times more at 4 times the length.
 
 
 class Profile(NamedTuple):
@@ -30,13 +31,13 @@ class Profile(NamedTuple):
     is_wall: Array  # It rises faster than a parabola, as on a straight line out of a curved valley.
 
 
-class _Rung(NamedTuple):
+class _Trial(NamedTuple):
     """The shortest length so far at which the objective is seen to rise."""
 
     length: Array
     rise: Array
-    growth: Array  # of the rise, from here to the rung before
-    outer_growth: Array  # from that rung to the one before it
+    growth: Array  # of the rise, from here to the length before
+    outer_growth: Array  # from that length to the one before it
     is_one_sided: Array
     is_visible: Array
     number: Array
@@ -80,7 +81,7 @@ class Probes:
     def plateau(self, unsettled: Array, is_stationary: Array, is_redundant: Array) -> Array:
         """Each coordinate's share in a plateau that runs to infinity; all 0 if there is none.
 
-        Take the part of x that the curvature cannot hold in place, or the `unsettled` coordinates.
+        Take the part of x along which the curvature is negligible, or the `unsettled` coordinates.
         On a plateau the value rises when that part is removed, but not when it is doubled. Along
         a duplicated column it rises neither way, and if the only weak direction `is_redundant`
         like that, only single coordinates can be loose.
@@ -132,25 +133,27 @@ class Probes:
         # Roundoff leaves this much curvature along an exactly duplicated column.
         least = max(1e-24, GRADIENT_ROUNDOFF * problem.eps**2)
 
-        def shorten(old: _Rung) -> _Rung:
+        def shorten(old: _Trial) -> _Trial:
             length = old.length / 4
             ends = x[None] + xp.stack([length * direction, -length * direction])
             rises, visible = map_rows(self._smooth, ends) - value, fixed + per_length * length
             is_visible = ~(abs(rises.mean()) < visible)
             one_sided = xp.where(xp.isnan(rises), np.inf, rises).min() < visible / SIGNIFICANT
             growths = old.rise / rises.mean(), old.growth
-            new = _Rung(length, rises.mean(), *growths, one_sided, is_visible, old.number + 1)
+            new = _Trial(length, rises.mean(), *growths, one_sided, is_visible, old.number + 1)
             return select(is_visible, new, old._replace(is_visible=is_visible))
 
-        # The second rung is where the least curvature that is not roundoff becomes visible.
+        # The second length is where the least curvature that is not roundoff becomes visible.
         length = 16 * (xp.sqrt(fixed) * (2 / least) ** 0.5 + 2 * per_length / least)
         unknown = xp.full_like(value, np.nan)
-        first = _Rung(length, unknown, unknown, unknown, np.False_, wanted, ZERO)
-        last = while_loop(lambda rung: rung.is_visible & (rung.number < 60), shorten, first)
-        inner, outer = ((x > 8) & (x < 32) for x in (last.growth, last.outer_growth))
+        first = _Trial(length, unknown, unknown, unknown, np.False_, wanted, ZERO)
+        last = while_loop(lambda trial: trial.is_visible & (trial.number < 60), shorten, first)
+        inner, outer = (
+            (x > _PARABOLA / 2) & (x < 2 * _PARABOLA) for x in (last.growth, last.outer_growth)
+        )
         is_flat = last.number <= 1
         is_one_sided = last.is_one_sided & ~is_flat & ~inner
-        return Profile(is_flat, inner, is_one_sided, inner & outer, last.growth >= 32)
+        return Profile(is_flat, inner, is_one_sided, inner & outer, last.growth >= 2 * _PARABOLA)
 
     def _smooth(self, x: Array) -> Array:
         return self.problem.point(x).value

@@ -26,6 +26,14 @@ from jaxobj._solver.krylov import (
     positive,
 )
 
+PRODUCTS_PER_STEP = 250
+"""Without a matrix, a new gradient is worth more than further products."""
+
+_OFF_DIAGONAL = (
+    100  # An entry this many times a definite matrix's limit makes the diagonal useless.
+)
+_LEAST_SEEN = 0.01  # With less of the expected curvature, an update would be nearly singular.
+
 
 class Dense(NamedTuple):
     """A matrix, solved by Cholesky's factorisation."""
@@ -52,8 +60,8 @@ class Dense(NamedTuple):
             return scale * positive((abs(self.stored) / root[None]).max(1) / root)
 
         root = xp.sqrt(self.diagonal)
-        is_wild = (abs(self.stored) / 100 > xp.outer(root, root)).any()
-        return when(is_wild, lambda: repeat(10, refine, xp.ones_like(root)), self.diagonal)
+        is_indefinite = (abs(self.stored) / _OFF_DIAGONAL > xp.outer(root, root)).any()
+        return when(is_indefinite, lambda: repeat(10, refine, xp.ones_like(root)), self.diagonal)
 
     def product(self, v: Array) -> Array:
         return matvec(self.stored, v)
@@ -92,8 +100,7 @@ class Dense(NamedTuple):
         expected, seen = (predicted * step).sum(), (change * step).sum()
         added, removed = xp.outer(change, change / seen), xp.outer(predicted, predicted / expected)
         new = Dense(self.stored + added - removed)
-        # With a hundredth of the expected curvature, the result would be nearly singular.
-        return select((expected > 0) & (seen > 0.01 * expected) & new.is_finite, new, self)
+        return select((expected > 0) & (seen > _LEAST_SEEN * expected) & new.is_finite, new, self)
 
     def scaled_factor(self, scale: Array, extra: Array) -> Array:
         """The Cholesky factor of scale·H·scale + diag(extra)."""
@@ -182,9 +189,9 @@ class ScaledHessian:
     def __init__(self, hessian: Product, quadratic: Quadratic, free: Array) -> None:
         self.hessian, self.quadratic, self.free = hessian, quadratic, free
         self.scale = xp.where(free, positive(quadratic.diagonal) ** -0.5, 0)
-        # These systems must be solved, where a step's need only be improved.
+        # The verdict's systems must be solved, so they get more iterations than a step's.
         is_matrix_free = isinstance(quadratic, MatrixFree)
-        self.max_iterations = 4 * quadratic.max_iterations if is_matrix_free else 250
+        self.max_iterations = 4 * quadratic.max_iterations if is_matrix_free else PRODUCTS_PER_STEP
 
     def product(self, v: Array) -> Array:
         return self.scale * self.hessian(self.scale * v)

@@ -11,12 +11,17 @@ from jaxobj._solver.quadratic import MatrixFree, Quadratic, Submatrix
 
 ACCURACY = 1e-3
 """Converged means that each parameter is this close to the minimiser's, relatively."""
+STEP_SHARE = 0.3
+"""The last step may take this share of the allowed error, which leaves the rest to roundoff."""
 SUM_ROUNDOFF, GRADIENT_ROUNDOFF = 8, 4
 """The roundoff of a long sum and of a gradient, in eps times the size of their terms."""
 SIGNIFICANT = 10
 """A change of this many times its roundoff is real."""
 
 _PINNING_ROUNDS = 10  # Solves for one step, each after pinning the coordinates that crossed.
+_LENGTH_ACCURACY = 0.01  # An assessment needs only the length of the step.
+_SHORT_POWER = 0.6  # After a step below tol to this power, Newton's next would be below tol.
+_DAMPED = 0.9  # If damping is this share of the curvature, the minimiser may be any distance away.
 
 
 class Assessment(NamedTuple):
@@ -51,7 +56,7 @@ def assess(problem: Problem, point: Point, quadratic: Quadratic, tol: Array) -> 
 
     # A small residual bounds the error only by the condition number. A Newton step shows it.
     def solve(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        accuracy = attainable(problem, 0.01, residual)  # Only the step's length matters.
+        accuracy = attainable(problem, _LENGTH_ACCURACY, residual)
         target = newton_point(problem, point, quadratic, state[1] * positive(diagonal), accuracy)
         return target - point.x, SUM_ROUNDOFF * state[1]
 
@@ -62,12 +67,10 @@ def assess(problem: Problem, point: Point, quadratic: Quadratic, tol: Array) -> 
     step = while_loop(unsolved, solve, first)[0]
     decrement = -(gradient * step).sum()
 
-    share = xp.maximum(tol, xp.maximum(tol, problem.default_tol) ** 0.6)
+    share = xp.maximum(tol, xp.maximum(tol, problem.default_tol) ** _SHORT_POWER)
     is_short = diagonal * abs(step) <= share * scale
-    # The step may take a third of the allowed error, which leaves the rest to roundoff.
-    is_short &= abs(step) <= 0.3 * allowed_error(problem, point, diagonal, tol)
-    # If the least damping set the step's length, the minimiser may be any distance further.
-    is_damped = problem.least_damping * (diagonal * step * step).sum() > 0.9 * decrement
+    is_short &= abs(step) <= STEP_SHARE * allowed_error(problem, point, diagonal, tol)
+    is_damped = problem.least_damping * (diagonal * step * step).sum() > _DAMPED * decrement
     # Along a duplicated column the step is long, but only roundoff gives it a gradient.
     step_is_roundoff = decrement <= GRADIENT_ROUNDOFF * problem.eps * (abs(step) * noise).sum()
     is_located = (is_short.all() & ~is_damped) | step_is_roundoff
@@ -96,7 +99,7 @@ def allowed_error(problem: Problem, point: Point, diagonal: Array, tol: Array) -
     term, and to the accuracy of the largest coordinate.
     """
     x, accuracy = abs(point.x), relative_accuracy(tol)
-    share, largest = xp.maximum(0.3 * problem.eps**0.5, tol), (x * xp.sqrt(diagonal)).max()
+    share, largest = xp.maximum(STEP_SHARE * problem.eps**0.5, tol), (x * xp.sqrt(diagonal)).max()
     nothing = share * xp.sqrt(abs(problem.total(point))) + problem.negligible**0.5
     floor = (share * largest + nothing) * positive(diagonal) ** -0.5
     floor = xp.where(largest <= nothing, floor, xp.minimum(floor, accuracy * x.max()))

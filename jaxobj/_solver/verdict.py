@@ -16,6 +16,7 @@ from jaxobj._solver.stationarity import ACCURACY, GRADIENT_ROUNDOFF, relative_ac
 from jaxobj._solver.status import Status
 
 _SMALL_PART = 100  # A random vector's part along one direction may be this much below its usual.
+_CLEAR_CURVATURE = 0.01  # Beside a diagonal of 1 this is not 0, however loose `tol` is.
 
 
 class Finding(NamedTuple):
@@ -68,8 +69,7 @@ def saddle(at: Inspection) -> Finding:
     from. The edge of a plateau curves downwards too, and is left to `flat`.
     """
     eps, weakest = at.problem.eps, at.weakest
-    # However loose `tol` is, a curvature below −0.01 is a saddle's.
-    margin = xp.maximum(eps**0.5, xp.minimum(at.tol, 0.01))
+    margin = xp.maximum(eps**0.5, xp.minimum(at.tol, _CLEAR_CURVATURE))
     # Steps that stay on a ridge near the saddle approach it slowly, and may stall first.
     is_near = at.is_stationary | (_has_stalled(at) & (at.stop.assessment.residual**2 <= at.tol))
     wanted = is_near & weakest.is_singular & ~weakest.is_null
@@ -161,7 +161,7 @@ def _is_kinked(at: Inspection) -> Array:
     """Whether the value rises along a direction where the Hessian is 0 and the Fisher's is not."""
     expected = (at.weak_direction * at.quadratic.product(at.weak_direction)).sum()
     expected += (_without_curvature(at) * at.weakest.direction**2).sum()
-    return at.weakest.is_singular & ~at.profile.is_flat & (expected > 0.01)
+    return at.weakest.is_singular & ~at.profile.is_flat & (expected > _CLEAR_CURVATURE)
 
 
 def _is_in_hidden_valley(at: Inspection) -> Array:

@@ -80,9 +80,8 @@ def minimize(
             whole_number(MAX_STEPS if max_steps is None else max_steps, "max_steps", 0), 2**30
         )
     if isinstance(objective, jax.stages.Wrapped) and not inspect.ismethod(objective):
-        objective = getattr(
-            objective, "__wrapped__", objective
-        )  # Its cache hides what it captures.
+        # jit's cache would hide a captured value that has changed.
+        objective = getattr(objective, "__wrapped__", objective)
     function, params = as_objective(objective, "objective"), params_of(params)
     layout, integer, method = Layout(params), jnp.result_type(int), Newton
     if tol is not None:

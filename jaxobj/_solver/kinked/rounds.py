@@ -20,7 +20,7 @@ from jaxobj._solver.kinked.model import Model, is_on_kink, linearize
 from jaxobj._solver.kinked.rows import Linearization
 from jaxobj._solver.krylov import positive
 from jaxobj._solver.loop import Stop
-from jaxobj._solver.newton import FIRST_DAMPING
+from jaxobj._solver.newton import FADING, FIRST_DAMPING
 from jaxobj._solver.problem import Point, Problem
 from jaxobj._solver.quadratic import Dense
 from jaxobj._solver.stationarity import SIGNIFICANT, Assessment, assess, value_roundoff
@@ -79,7 +79,7 @@ def descend(
             Status.OUT_OF_STEPS: old.steps >= max_steps,
         }
         new = old._replace(
-            scale=xp.maximum(0.5 * old.scale, quadratic.diagonal),
+            scale=xp.maximum(FADING * old.scale, quadratic.diagonal),
             best=select(is_better, (value, residual), old.best),
             idle_rounds=idle,
             status=first_that_holds(outcomes, RUNNING),
@@ -118,9 +118,8 @@ def _try_step(
         """The new point, and the change in value."""
         target = x + step
         if (region := problem.region) is not None:  # A coordinate ends exactly on what holds it.
-            l1, lower, upper = (found.stiffness * terms.length**2 > terms.weight)[count:].reshape(
-                3, -1
-            )
+            is_held = found.stiffness * terms.length**2 > terms.weight
+            l1, lower, upper = is_held[count:].reshape(3, -1)
             target = xp.where(l1, region.center, target)
             target = xp.where(lower, region.lower, xp.where(upper, region.upper, target))
         target = problem.rounded(problem.inside(target))

@@ -30,6 +30,7 @@ ROUNDING_POWER = 0.6
 
 _MOST_ROUNDOFF = 3e-3  # Rounding the matrix may change the variances by this fraction,
 _MOST_FIRST_ROUNDOFF = 0.1  # or by this, if the matrix only supplies the basis for a second one.
+_BEYOND = 0.1  # standard deviations; well past the minimum, if that is `NEAR`
 
 
 class Fault(enum.IntEnum):
@@ -104,15 +105,15 @@ def _curves_down(problem: Problem, x: Array, fisher: Array) -> Array:
 def _is_near_minimum(problem: Problem, point: Point, root: Array, roundoff: Array) -> Array:
     """Whether the Newton step is a small part of a standard deviation, or lost in rounding x.
 
-    With separable data the step is short only because the variance is huge. A tenth of a standard
-    deviation past a true minimum the derivative is 0.1, and there it must be at least 0.001.
+    With separable data the step is short only because the variance is huge. So a little past
+    the point, the derivative must be at least a hundredth of what the Gaussian predicts.
     """
     whitened = root @ point.gradient
     step, deviations = -whitened @ root, norm(whitened)
     is_rounding = (abs(step) <= (problem.eps**ROUNDING_POWER + roundoff) * abs(point.x)).all()
     direction = step / deviations
-    rise = (problem.point(point.x + 0.1 * direction).gradient * direction).sum()
-    return is_rounding | ((deviations < NEAR) & ~(rise < 1e-3))
+    rise = (problem.point(point.x + _BEYOND * direction).gradient * direction).sum()
+    return is_rounding | ((deviations < NEAR) & ~(rise < _BEYOND / 100))
 
 
 def _is_on_plateau(problem: Problem, point: Point, root: Array, matrix: Array) -> Array:

@@ -94,9 +94,8 @@ def explain(problem: Problem, found: Covariance) -> str:
         return _MESSAGES[fault]
     if fault == Fault.NOT_FINITE:
         names = name_entries(problem, ~np.isfinite(gradient + diagonal))
-        cause = not_finite_cause(problem, x) or f"The derivatives in {names} are at fault." * bool(
-            names
-        )
+        blamed = f"The derivatives in {names} are at fault." if names else ""
+        cause = not_finite_cause(problem, x) or blamed
         return f"The objective or its derivatives are not finite at params. {cause} {_REFIT}."
 
     if not diagonal.all():

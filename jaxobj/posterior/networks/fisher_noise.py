@@ -30,9 +30,8 @@ def fisher_noise(model: Model, x: Outputs, weights: Array, noise: Noise) -> Outp
         shape = weights.shape + q.event_shape[: q.ndims]
         weights = lax.broadcast_in_dim(weights, shape, range(weights.ndim))
         return fisher_noise(lambda x: _coordinates(model(x)), x, weights, noise)
-    features, root = (_of_classes if isinstance(q, Classes) else _of_blocks)(
-        model, x, weights.shape
-    )
+    of_family = _of_classes if isinstance(q, Classes) else _of_blocks
+    features, root = of_family(model, x, weights.shape)
     values, pull = jax.vjp(features, x)
     scaled = jnp.sqrt(weights)[..., None] * root(values, noise(values.shape).astype(values.dtype))
     return pull(jnp.where(weights[..., None] == 0, 0, scaled).astype(values.dtype))[0]
@@ -79,9 +78,7 @@ def _of_blocks(model: Model, x: Outputs, shape: tuple[int, ...]) -> Any:
         each = local_divergence(rebuilt, values)
         product = jax.linearize(jax.grad(lambda step: each(step).sum()), jnp.zeros_like(values))[1]
         units = jnp.eye(values.shape[-1], dtype=values.dtype)
-        blocks = jax.vmap(lambda unit: product(jnp.broadcast_to(unit, values.shape)), out_axes=-1)(
-            units
-        )
+        blocks = jax.vmap(lambda e: product(jnp.broadcast_to(e, values.shape)), out_axes=-1)(units)
         scale = jnp.sqrt(jnp.diagonal(blocks, axis1=-2, axis2=-1))
         if values.shape[-1] == 1:
             return scale * noise

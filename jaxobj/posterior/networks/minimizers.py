@@ -1,4 +1,8 @@
-"""The minimisers of many perturbed copies of a linearised MAP objective, found side by side."""
+"""The minimisers of many perturbed copies of a linearised MAP objective, found side by side.
+
+`minimize` seeks one minimiser to full precision, and must prove that it is one. These objectives
+are many, share their passes over the data, and need only a tenth of a standard deviation.
+"""
 
 from typing import NamedTuple
 
@@ -61,10 +65,8 @@ class Perturbed:
         def iterate(state: _Newton) -> _Newton:
             old = self._iterate(state.point)
             g = xp.where(state.arrived[:, None], 0, old.gradients)
-            size, length = (
-                norm(g, -1),
-                norm((old.steps - self._model.center[None]) / self._scale, -1),
-            )
+            size = norm(g, -1)
+            length = norm((old.steps - self._model.center[None]) / self._scale, -1)
             tight = xp.minimum(RELATIVE_ERROR * length, MOST_ERROR / 2)
             tight = xp.maximum(tight, RELATIVE_ERROR**2 * xp.minimum(size, 1))
             goal = xp.maximum(tight, state.accuracy * size)
@@ -73,9 +75,7 @@ class Perturbed:
             decrement = -_dot(g, move)
             close = decrement <= MOST_ERROR**2
 
-            def halve(
-                search: tuple[Point, Array, Array, Array],
-            ) -> tuple[Point, Array, Array, Array]:
+            def halve(search: tuple) -> tuple:
                 _, share, good, number = search
                 share = xp.where(good, share, share / 2)
                 new = self._model.point(old.steps + self._scale * share[:, None] * move)
