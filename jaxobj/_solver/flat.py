@@ -14,7 +14,7 @@ from jaxobj._core.arrays import cast_like, working_dtype
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import PyTree
 from jaxobj._solver.backend import xp
-from jaxobj.objectives.objective import Objective, trainable_kinks
+from jaxobj.objectives.objective import Objective, Terms, trainable_kinks
 from jaxobj.priors.kinks import Kinks
 
 
@@ -94,14 +94,13 @@ class FlatObjective(NamedTuple):
         """The user's tree at `x`."""
         return merged(self.layout.unravel(x), self.initial_params)
 
-    def value(self, x: Array, smooth: bool = False) -> Array:
-        """The objective, as its user would compute it."""
-        params = self.params(x)
-        return self.objective.evaluate(params, self.data, self.weights, {}, smooth=smooth)[0]
+    def terms(self, x: Array, smooth: bool) -> Terms:
+        """The parts of the objective."""
+        return self.objective.split(self.params(x), self.data, self.weights, {}, smooth=smooth)[0]
 
     def smooth(self, x: Array) -> Array:
         """The objective without its L1 terms."""
-        return self.value(x, smooth=True).astype(x.dtype)
+        return self.terms(x, smooth=True).total.astype(x.dtype)
 
     def value_and_grad(self, x: Array) -> tuple[Array, Array]:
         """Of the objective without its L1 terms."""

@@ -55,7 +55,7 @@ class Problem(Runner):
         """The L1 terms and the bounds, if there are any."""
         self.negligible: Array = self.eps**2
         """A value that counts as 0, since a minimum of exactly 0 is approached for ever."""
-        self._bounds, self._may_have_padding = bounds, False
+        self._bounds, self._may_have_padding, self._constant = bounds, False, 0.0
 
     def without_padding(self) -> Self:
         """The problem on the data as a fit should see them. It also refuses an integer start."""
@@ -73,7 +73,7 @@ class Problem(Runner):
 
     def prepare(self) -> Self:
         """Does the work that needs the values, and not just the shapes, of the arguments."""
-        self.region = self.call_once(_region, self._bounds)
+        self.region, self._constant = self.call_once(_region, self.start, self._bounds)
         self.start = self.inside(self.start)
         if not self.flat.is_log_joint:  # That is in nats. Other units show only at the start.
             size = abs(stop_gradient(self.point(self.start).value))
@@ -116,7 +116,7 @@ class Problem(Runner):
 
     def value(self, x: Array) -> Array:
         """The objective, as its user would compute it."""
-        return self.call_once(FlatObjective.value, x) if self.has_l1_terms else self.point(x).value
+        return self.total(self.point(x)) + self._constant
 
     def total(self, point: Point) -> Array:
         """The objective with its L1 terms, up to a constant."""
@@ -169,11 +169,17 @@ def _has_l1_terms(flat: FlatObjective, _: Array) -> bool:
     return any(flat.l1_terms())
 
 
-def _region(flat: FlatObjective, bounds: Bounds | None) -> Region | None:
+def _region(flat: FlatObjective, start: Array, bounds: Bounds | None) -> tuple[Region | None, Any]:
+    """The region, and the constant that the smooth part and the L1 terms both leave out."""
     kinks, spread = flat.l1_terms(), flat.layout.spread
     if bounds is None and not any(kinks):
-        return None
+        return None, 0.0
     lower, upper = bounds or ([None] * len(kinks),) * 2
     rates, centers = [x and x.rate for x in kinks], [x and x.loc for x in kinks]
-    region = spread(rates, 0), spread(centers, 0), spread(lower, -np.inf), spread(upper, np.inf)
-    return Region(*region)
+    region = Region(*map(spread, (rates, centers, lower, upper), (0, 0, -np.inf, np.inf)))
+    if not any(kinks):
+        return region, 0.0
+    x = xp.clip(xp.where(region.rate > 0, region.center, start), region.lower, region.upper)
+    whole, smooth = flat.terms(x, smooth=False), flat.terms(x, smooth=True)
+    rest = whole.penalty - smooth.penalty - region.cost(x)
+    return region, whole.constant - smooth.constant + rest

@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import pandas as pd
 import pytest
-from scipy import sparse
+from scipy import sparse, stats
 from sklearn import linear_model
 
 import jaxobj
@@ -242,3 +242,27 @@ def test_a_costly_matrix_is_formed_only_if_needed(shared):
     assert found.converged
     assert (found.steps <= 20) == (not shared)
     np.testing.assert_allclose(found.params["w"], peer.coef_.T, atol=1e-7)
+
+
+@pytest.mark.parametrize("bounds", [None, (0.5, 2.0)])
+def test_the_value_of_an_l1_fit_has_the_priors_constant(bounds):
+    (x, y), loc = regression(100, 12), np.linspace(-0.1, 0.1, 12)
+    objective = jaxobj.map_objective(GAUSSIAN, jaxobj.laplace_prior(rate=30.0, loc=loc))
+    found = fit.minimize(objective, np.full(12, 1e3), x, y, bounds=bounds)
+    w = np.asarray(found.params)
+    want = stats.norm.logpdf(y, x @ w).sum() + stats.laplace.logpdf(w, loc, 1 / 30).sum()
+    np.testing.assert_allclose(found.value, -want, rtol=1e-12)
+
+
+@pytest.mark.slow
+def test_the_value_of_an_l1_fit_has_the_derivatives_of_the_envelope_theorem():
+    x, y = regression(100, 12)
+
+    def value(rate, loc):
+        objective = jaxobj.map_objective(GAUSSIAN, jaxobj.laplace_prior(rate=rate, loc=loc))
+        return fit.minimize(objective, np.zeros(12), x, y).value
+
+    in_rate, in_loc = jax.jit(jax.grad(value, (0, 1)))(20.0, np.zeros(12))
+    w = elastic_net(x, y, 20.0)
+    np.testing.assert_allclose(in_rate, abs(w).sum() - 12 / 20, rtol=1e-8)
+    np.testing.assert_allclose(in_loc, (x @ w - y) @ x, atol=1e-7)
