@@ -22,6 +22,7 @@ from jaxobj._solver.fisher import has_fisher, has_kl, local_divergence
 from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.krylov import Product, positive
 from jaxobj._solver.problem import Problem
+from jaxobj.distributions.base import Distribution
 
 _BATCH_ENTRIES = 2**18  # observations × directions in one batch of rows: about a CPU's cache
 _BLOCK_ENTRIES = 2**23  # the same, for one block of directions over rows that cannot be split
@@ -90,9 +91,10 @@ def offers_fisher(flat: FlatObjective, x: Array) -> bool:
     return has_fisher(flat.distribution(x))
 
 
-def offers_kl(flat: FlatObjective, x: Array) -> bool:
-    """Whether that comes from a closed-form KL."""
-    return has_kl(flat.distribution(x))
+def is_robust(flat: FlatObjective, x: Array) -> bool:
+    """Whether the family gives its Fisher matrix directly and has no KL, as `Huber` does."""
+    q = flat.distribution(x)
+    return isinstance(q, Distribution) and q.fisher_form() is not None and not has_kl(q)
 
 
 def curvature_product(flat: FlatObjective, x: Array, *, fisher: bool) -> Product:

@@ -11,7 +11,7 @@ from jax import lax
 from jaxobj._core.derivatives import with_slopes
 from jaxobj._core.progress import Progress
 from jaxobj._solver.backend import ZERO, Array, first_that_holds, select, when, xp
-from jaxobj._solver.curvature import Curvature, offers_kl
+from jaxobj._solver.curvature import Curvature, is_robust
 from jaxobj._solver.forms import DENSE_LIMIT, ConvexMatrix, Form, Matrix, Products, WorkingSet
 from jaxobj._solver.implicit import differentiable, refusing_derivatives
 from jaxobj._solver.inspection import Inspection
@@ -144,7 +144,7 @@ class Solver:
         if _COSTLY_SIZE < size <= DENSE_LIMIT and problem.flat.rows * size**2 > _COSTLY_WORK:
             return [(Products(hessian, _TRIAL_PRODUCTS), xp.minimum(most, _TRIAL_STEPS)), last]
         # A robust family's Fisher matrix is far too large where its scale is too small.
-        if curvature.fisher and not problem.ask(offers_kl):
+        if problem.ask(is_robust):
             convex = ConvexMatrix(hessian), xp.minimum(most, _ROBUST_STEPS)
             return [convex, last] if size <= DENSE_LIMIT else [(Products(hessian), most)]
         if problem.on_host and size <= DENSE_LIMIT:  # The verdict compiles the Hessian anyway.

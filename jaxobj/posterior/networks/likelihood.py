@@ -46,6 +46,12 @@ class Shapes(NamedTuple):
 
         def outputs(x: Array) -> tuple[list[Array], Array]:
             q = _distribution(flat, x)
+            if not has_fisher(q):
+                raise TypeError(
+                    "The Fisher matrix needs an objective built from log_likelihood(model), in a "
+                    "family with a closed-form KL. Register one with jaxobj.extend.register_kl, or "
+                    "use laplace_approximation, which takes the Hessian."
+                )
             return jax.tree.leaves(q), q.log_prob(flat.data[-1])
 
         program, (leaves, log_probs) = jax.make_jaxpr(outputs, return_shape=True)(x)
@@ -182,11 +188,4 @@ class _Batch:
 def _distribution(flat: FlatObjective, x: Array) -> Any:
     """The model's distribution, in float32 at least, and with a head's logits stored."""
     q = flat.distribution(x)
-    q = densely(lambda q: q, q) if q is not None and heads(q) else q
-    if not has_fisher(q):
-        raise TypeError(
-            "The Fisher matrix needs the model's distribution, in a family with a closed-form KL. "
-            "Build the objective from log_likelihood(model). For a family of your own use "
-            "jaxobj.extend.register_kl, or laplace_approximation, which takes the Hessian."
-        )
-    return jax.tree.map(promote, q)
+    return jax.tree.map(promote, densely(lambda q: q, q) if heads(q) else q)
