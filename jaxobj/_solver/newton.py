@@ -122,7 +122,12 @@ class Newton:
         # Solving to √residual gives superlinear convergence.
         accuracy = attainable(problem, xp.clip(xp.sqrt(residual), 1e-3, 0.1), residual)
         trial = problem.point(_minimize_model(problem, point, quadratic, shift, accuracy))
-        step, predicted = trial.x - point.x, _model_change(problem, point, quadratic, trial.x)
+        step = trial.x - point.x
+        if isinstance(quadratic, MatrixFree) and problem.region is None:
+            # The residual of conjugate gradients is orthogonal to the step, which saves a product.
+            predicted = 0.5 * (step * (point.gradient - shift * step)).sum()
+        else:
+            predicted = _model_change(problem, point, quadratic, trial.x)
         gain = value_change(problem, point, trial, diagonal) / predicted
         is_good = trial.finite & (predicted < 0) & (gain > _LEAST_GAIN)
 
