@@ -25,13 +25,17 @@ def search_classes(q: ClassWeights, level: Array) -> Array:
     if not compare_all and level.shape == top.shape:
         return _search_blocks(q, top, level)[..., 0]
     weights = q.weights(top)
+    running = weights.cumsum(-1)
     # A parallel sum may grow by a rounding error at an impossible class.
-    sums = jnp.where(weights > 0, weights.cumsum(-1), 0)
-    total = sums.max(-1, keepdims=True)
+    sums = jnp.where(weights > 0, running, 0)
+    target = level * sums.max(-1, keepdims=True)
     if compare_all:
-        return _first_to_reach(weights, sums, level * total)[..., 0]
-    bisect = jnp.vectorize(jnp.searchsorted, signature="(k),(1)->(1)")
-    return jnp.where(total > 0, bisect(lax.cummax(sums, sums.ndim - 1), level * total), -1)[..., 0]
+        found = _first_to_reach(weights, sums, target)
+    else:
+        bisect = jnp.vectorize(jnp.searchsorted, signature="(k),(1)->(1)")
+        found = bisect(lax.cummax(sums, sums.ndim - 1), target)
+    # The total shows a NaN, which the maximum of a long row may drop.
+    return jnp.where(running[..., -1:] > 0, found, -1)[..., 0]
 
 
 def _search_blocks(q: ClassWeights, top: Array, level: Array) -> Array:
@@ -50,7 +54,8 @@ def _search_blocks(q: ClassWeights, top: Array, level: Array) -> Array:
     weights = type(q)(pick(q.values, index.clip(max=classes - 1))).weights(top)
     weights = jnp.where(index < classes, weights, 0)
     rest = target - pick(sums - totals, block)
-    return block * width + _first_to_reach(weights, _short_cumsum(weights), rest)
+    found = block * width + _first_to_reach(weights, _short_cumsum(weights), rest)
+    return jnp.where(sums[..., -1:] > 0, found, -1)
 
 
 def _short_cumsum(x: Array) -> Array:

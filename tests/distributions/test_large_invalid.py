@@ -51,11 +51,11 @@ def test_one_nan_makes_a_wide_row_nan_and_leaves_it_no_mode_or_draw(form):
             Mixture(Normal(valid, 1.0), **{form: values}).log_prob(0.0),
             Mixture(Normal(values, 1.0), **{form: valid}).log_prob(0.0),
         ]
-        return found, (p.mode, p.sample(jax.random.key(0)))
+        return found, (p.mode, p.sample(jax.random.key(0)), *p.sample(jax.random.key(0), (2,)))
 
     valid = np.float32(np.random.default_rng(0).uniform(1, 2, (4, SIZE)))
     values = valid.copy()
     values[[0, 1, 2], [0, SIZE // 2, SIZE - 1]] = np.nan
     found, classes = results(values, valid)
     np.testing.assert_array_equal(np.isnan(found), [[True, True, True, False]] * len(found))
-    np.testing.assert_array_equal(np.equal(classes, -1), [[True, True, True, False]] * 2)
+    np.testing.assert_array_equal(np.equal(classes, -1), [[True, True, True, False]] * 4)
