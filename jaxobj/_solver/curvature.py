@@ -206,8 +206,10 @@ def _can_split_rows(flat: FlatObjective, x: Array) -> bool:
         return False
     shape = _shape(flat, x)
     size = _batch_size(x, shape)
+    if not shape or shape[0] <= 2 * size:
+        return False
     try:
         batch = flat._replace(data=rows_of(flat.data, shape[0], jnp.arange(size)))
-        return shape[0] > 2 * size and _shape(batch, x) == (size, *shape[1:])
+        return _shape(batch, x) == (size, *shape[1:])
     except (TypeError, ValueError, IndexError, AssertionError):
         return False  # A shape does not fit, as when the model closes over some of the rows.

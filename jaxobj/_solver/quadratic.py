@@ -29,9 +29,7 @@ from jaxobj._solver.krylov import (
 PRODUCTS_PER_STEP = 250
 """Without a matrix, a new gradient is worth more than further products."""
 
-_OFF_DIAGONAL = (
-    100  # An entry this many times a definite matrix's limit makes the diagonal useless.
-)
+_OFF_DIAGONAL = 100  # Entries this many times a definite matrix's make the diagonal useless.
 _LEAST_SEEN = 0.01  # With less of the expected curvature, an update would be nearly singular.
 
 

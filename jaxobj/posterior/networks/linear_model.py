@@ -109,9 +109,10 @@ class LinearModel:
         self._shapes = problem.ask(functools.partial(Shapes.of, batch_size=settings.batch_size))
         work = self.num_samples * problem.size * self._shapes.observations[0]
         is_small = problem.on_host and work <= _SMALL_WORK
-        problem.host_dtype, problem.optimized = problem.dtype, False
-        self.anchor, self.center, self.precision, self.num_data, coupled = self.call(_setup)
-        problem.optimized, self.flat = not is_small, self.precision == 0
+        problem.host_dtype, problem.optimized = problem.dtype, not is_small
+        found = problem.call_once(_apply, to=_setup, shapes=self._shapes)
+        self.anchor, self.center, self.precision, self.num_data, coupled = found
+        self.flat = self.precision == 0
         # Copies of the mode are cheaper than a second program, in a small model.
         copies = self.num_samples if is_small else 1
         self.start = self.point(xp.zeros_like(self.anchor, shape=(copies, problem.size)))
