@@ -9,8 +9,8 @@ from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.kinked.model import relax
 from jaxobj._solver.krylov import positive
 from jaxobj._solver.problem import Point, Problem
-from jaxobj._solver.stages import Report
 from jaxobj._solver.status import Status
+from jaxobj._solver.verdict import Report
 
 _BLAME = {
     Status.OUT_OF_STEPS: "The gradient is largest in {}.",

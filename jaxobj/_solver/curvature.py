@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,37 +16,32 @@ from jaxobj._core.rows import rows_of
 from jaxobj._core.types import Shape
 from jaxobj._kernels.platform import is_sharded
 from jaxobj._kernels.tiles import even_part
-from jaxobj._solver.backend import Array, map_rows, select, stop_gradient, when, xp
+from jaxobj._solver.backend import Array, select, stop_gradient, when, xp
 from jaxobj._solver.batches import sum_over_batches
 from jaxobj._solver.fisher import has_fisher, has_kl, local_divergence
 from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.krylov import Product, positive
 from jaxobj._solver.problem import Problem
-from jaxobj.distributions.base import Distribution
 
 _BATCH_ENTRIES = 2**18  # observations × directions in one batch of rows: about a CPU's cache
 _BLOCK_ENTRIES = 2**23  # the same, for one block of directions over rows that cannot be split
 _LEAST_BATCH = 256  # Fewer rows would leave the products too small to run at full speed.
-_ROUGH_STRIDE = 10  # Far from the minimum, a tenth of the rows give as good a step as all.
+_ROUGH_STRIDE = np.int32(10)  # Far from the minimum, a tenth of the rows give as good a step.
 
 
-class Curvature:
-    """The Hessian, or with `fisher` its expectation over the observations under the model.
+class Curvature(NamedTuple):
+    """The Hessian, or with `fisher` its expectation over the observations under the model."""
 
-    By default it is the Fisher matrix if the objective offers one.
-    """
-
-    def __init__(self, problem: Problem, fisher: bool | None = None) -> None:
-        self.problem, self._fisher = problem, fisher
-
-    @property
-    def fisher(self) -> bool:
-        return self.problem.ask(offers_fisher) if self._fisher is None else self._fisher
+    problem: Problem
+    fisher: bool
+    block: int | None = None
+    """So many products are compiled together anyway. A plain call pads a single one to as many."""
 
     def product(self, x: Array) -> Product:
         """The function that multiplies a vector by the curvature at `x`."""
-        if self.problem.is_small:  # One program, where a stored forward pass takes two.
-            return lambda v: self.problem.call(_product, x, v, fisher=self.fisher)
+        block = self.problem.size if self.problem.is_small else self.block
+        if block and self.problem.on_host:
+            return lambda v: self.products(x, np.tile(v, (block, 1)))[0]
         return self.problem.linear_map(curvature_product, x, fisher=self.fisher)
 
     def products(self, x: Array, vectors: Array) -> Array:
@@ -59,25 +54,27 @@ class Curvature:
         If the rows go `in_batches`, a `rough` matrix is estimated from some of them.
         With a `basis` it is basis·H·basisᵀ, with the roundoff of that and not of H.
         """
-        if self.problem.is_small:
-            matrix = map_rows(_in_basis(self.product(x), basis), np.eye(x.size))
-            return 0.5 * (matrix + matrix.T)
+        vectors = xp.diag(xp.ones_like(x)) if basis is None else basis
+        if self.in_batches:
+            rows = self._products_in_batches(x, vectors, rough)
+        else:
+            rows = self.products(x, vectors)
+        return _symmetric(rows if basis is None else rows @ basis.T)
+
+    def _products_in_batches(self, x: Array, vectors: Array, rough: Array) -> Array:
         call = functools.partial(self.problem.call, fisher=self.fisher)
-        if not self.in_batches:
-            return call(_whole_matrix, x, basis)
-        stride = select(rough, np.int32(_ROUGH_STRIDE), np.int32(1))
-        matrix = call(_matrix_by_batches, x, basis, stride)
+        rows = call(_sum_of_products, x, vectors, select(rough, _ROUGH_STRIDE, np.int32(1)))
 
         def is_wrong() -> Array:
             """Shapes cannot show a model that couples its rows, as batch norm does. This can."""
-            at, found, axes = stop_gradient((x, matrix, basis))
-            probe = pseudo_random(at, 0) * positive(abs(found.diagonal())) ** -0.5
-            error = abs(found @ probe - _in_basis(self.product(at), axes)(probe))
-            return ~(error <= self.problem.eps**0.5 * (abs(found) @ abs(probe))).all()
+            at, found, given = stop_gradient((x, rows, vectors))
+            mix = pseudo_random(at, 0) * positive(abs((found * given).sum(1))) ** -0.5
+            error = abs(mix @ found - self.product(at)(mix @ given))
+            return ~(error <= self.problem.eps**0.5 * (abs(mix) @ abs(found))).all()
 
         wrong = when(~rough, is_wrong, np.False_)
-        whole = when(wrong, lambda: call(_whole_matrix, x, basis, checkpoint=True), matrix)
-        return select(rough, xp.nan_to_num(matrix), whole)
+        whole = when(wrong, lambda: call(_products, x, vectors, checkpoint=True), rows)
+        return select(rough, xp.nan_to_num(rows), whole)
 
     @property
     def in_batches(self) -> bool:
@@ -91,10 +88,9 @@ def offers_fisher(flat: FlatObjective, x: Array) -> bool:
     return has_fisher(flat.distribution(x))
 
 
-def is_robust(flat: FlatObjective, x: Array) -> bool:
-    """Whether the family gives its Fisher matrix directly and has no KL, as `Huber` does."""
-    q = flat.distribution(x)
-    return isinstance(q, Distribution) and q.fisher_form() is not None and not has_kl(q)
+def fisher_is_kl(flat: FlatObjective, x: Array) -> bool:
+    """Whether it has one from a KL. A robust family's is far too large at a small scale."""
+    return has_kl(flat.distribution(x))
 
 
 def curvature_product(flat: FlatObjective, x: Array, *, fisher: bool) -> Product:
@@ -117,9 +113,12 @@ def hessian_product(function: Callable[[Array], Any], like: Array) -> Product:
 
 def as_matrix(product: Product, like: Array, observations: int, basis: Array = None) -> Array:
     """The symmetric matrix of a product, from blocks of columns that fit in a bounded memory."""
-    matrix = _in_blocks(
-        _in_basis(product, basis), jnp.eye(like.size, dtype=like.dtype), observations
-    )
+    vectors = jnp.eye(like.size, dtype=like.dtype) if basis is None else basis
+    rows = _in_blocks(product, vectors, observations)
+    return _symmetric(rows if basis is None else rows @ basis.T)
+
+
+def _symmetric(matrix: Array) -> Array:
     return 0.5 * (matrix + matrix.T)
 
 
@@ -132,33 +131,18 @@ def _in_blocks(product: Product, vectors: Array, observations: int) -> Array:
     return jnp.concatenate(lax.map(jax.checkpoint(jax.vmap(product)), padded))[:count]
 
 
-def _in_basis(product: Product, basis: Array | None) -> Product:
-    return product if basis is None else lambda v: basis @ product(v @ basis)
-
-
-def _product(flat: FlatObjective, x: Array, v: Array, *, fisher: bool) -> Array:
-    if fisher:
-        return curvature_product(flat, x, fisher=True)(v)
-    return jax.jvp(jax.grad(flat.smooth), (x,), (v,))[1]
-
-
-def _products(flat: FlatObjective, x: Array, vectors: Array, *, fisher: bool) -> Array:
-    product = curvature_product(flat, x, fisher=fisher)
-    return _in_blocks(product, vectors, math.prod(_shape(flat, x)))
-
-
-def _whole_matrix(
-    flat: FlatObjective, x: Array, basis: Array | None, *, fisher: bool, checkpoint: bool = False
+def _products(
+    flat: FlatObjective, x: Array, vectors: Array, *, fisher: bool, checkpoint: bool = False
 ) -> Array:
-    def matrix() -> Array:
+    def products() -> Array:
         product = curvature_product(flat, x, fisher=fisher)
-        return as_matrix(product, x, math.prod(_shape(flat, x)), basis)
+        return _in_blocks(product, vectors, math.prod(_shape(flat, x)))
 
-    return jax.checkpoint(matrix)() if checkpoint else matrix()
+    return jax.checkpoint(products)() if checkpoint else products()
 
 
-def _matrix_by_batches(
-    flat: FlatObjective, x: Array, basis: Array | None, stride: Array, *, fisher: bool
+def _sum_of_products(
+    flat: FlatObjective, x: Array, vectors: Array, stride: Array, *, fisher: bool
 ) -> Array:
     """The sum over every `stride`th batch of the rows, scaled up to stand for them all."""
     whole = _shape(flat, x)
@@ -168,12 +152,12 @@ def _matrix_by_batches(
     def of_batch(batch: FlatObjective, index: Array) -> tuple[Array, Array]:
         product = hessian_product(_data_term(batch, x, shape, fisher), x)
         rows = jnp.minimum(size, whole[0] - index * size)
-        return as_matrix(product, x, math.prod(shape), basis), rows
+        return _in_blocks(product, vectors, math.prod(shape)), rows
 
     total, rows = sum_over_batches(of_batch, flat, whole, size, stride)
     prior = hessian_product(lambda step: flat.objective.regularizer(flat.params(x + step)), x)
     scale = _data_scale(flat, x, whole) * whole[0] / rows.astype(x.dtype)
-    return scale * total + as_matrix(prior, x, 1, basis)
+    return scale * total + jax.vmap(prior)(vectors)
 
 
 def _data_term(flat: FlatObjective, x: Array, shape: Shape, fisher: bool) -> Product:

@@ -10,11 +10,10 @@ from jax import lax
 
 from jaxobj._solver.backend import ZERO, Array, while_loop, xp
 from jaxobj._solver.curvature import as_matrix
-from jaxobj._solver.forms import DENSE_LIMIT
 from jaxobj._solver.inspection import REFINEMENTS, UNSEEN
 from jaxobj._solver.krylov import Product, equilibrate
 from jaxobj._solver.problem import Problem
-from jaxobj._solver.quadratic import PRODUCTS_PER_STEP, Dense, MatrixFree, Quadratic, ScaledHessian
+from jaxobj._solver.quadratic import DENSE_LIMIT, Dense, MatrixFree, Quadratic, ScaledHessian
 
 _MOST_ERROR = 1e-5  # The last correction may hold this share of the energy: 0.3% of the solution.
 
@@ -41,7 +40,7 @@ def differentiable(
         if v.size <= DENSE_LIMIT:
             quadratic = Dense(as_matrix(product, like, problem.flat.rows))
         else:
-            quadratic = MatrixFree(equilibrate(product, like, ZERO), product, PRODUCTS_PER_STEP)
+            quadratic = MatrixFree(equilibrate(product, like, ZERO), product=product)
         return solve_accurately(problem, product, quadratic, v)
 
     def tangent_solve(product: Product, v: Array) -> Array:

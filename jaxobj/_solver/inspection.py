@@ -10,11 +10,11 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxobj._solver.backend import ZERO, Array, norm, repeat, when, while_loop, xp
-from jaxobj._solver.forms import Form
+from jaxobj._solver.curvature import Curvature
 from jaxobj._solver.krylov import Solve, positive
 from jaxobj._solver.loop import Stop
 from jaxobj._solver.probes import Probes, Profile
-from jaxobj._solver.quadratic import MatrixFree, ScaledHessian
+from jaxobj._solver.quadratic import ScaledHessian
 from jaxobj._solver.stationarity import GRADIENT_ROUNDOFF, SIGNIFICANT, allowed_error
 from jaxobj._solver.status import Status
 
@@ -49,15 +49,16 @@ class Weakest(NamedTuple):
 class Inspection:
     """Each property is worked out when a check first asks for it."""
 
-    def __init__(self, form: Form, stop: Stop, tol: Array) -> None:
-        self.problem, self.stop, self.point, self.tol = form.problem, stop, stop.point, tol
-        problem, x, found = form.problem, stop.point.x, stop.assessment
+    def __init__(self, hessian: Curvature, stop: Stop, tol: Array) -> None:
+        self.problem, self.stop, self.point, self.tol = hessian.problem, stop, stop.point, tol
+        problem, x, found = hessian.problem, stop.point.x, stop.assessment
         free = problem.free(x)
         if problem.region is not None:  # A coordinate that only roundoff may be pinning is free.
             doubt = (GRADIENT_ROUNDOFF * problem.eps + found.residual) * found.gradient_scale
             free = free | (problem.region.slack(x, stop.point.gradient) <= doubt)
-        hessian, self.quadratic = form.restore(x, stop.curvature)
-        self.system = ScaledHessian(hessian, self.quadratic, free)
+        product = hessian.product(x)
+        self.quadratic = stop.quadratic.with_product(lambda: product)
+        self.system = ScaledHessian(product, self.quadratic, free)
         self.probes = Probes(problem, stop.point, self.quadratic)
         self.shift = 4 * problem.least_damping
         """A curvature below this is lost in the matrix's roundoff."""
@@ -95,7 +96,7 @@ class Inspection:
             return (state.remainder > UNSEEN) & ~state.is_null & (state.rounds < REFINEMENTS)
 
         wanted = self.stop.status != Status.NOT_FINITE
-        if isinstance(self.quadratic, MatrixFree):  # It is too costly just to name a failure.
+        if self.quadratic.is_iterative:  # It is too costly just to name a failure.
             wanted = self.is_stationary
         start = xp.where(wanted, system.random(0), 0)
         size = norm(start)

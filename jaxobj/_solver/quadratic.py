@@ -1,42 +1,94 @@
-"""The curvature at one point, in the three forms that linear systems are solved with."""
+"""The forms in which a fit holds the curvature: how each is measured, and how it is solved with."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from jaxobj._core.pseudo_random import pseudo_random
-from jaxobj._solver.backend import (
-    Array,
-    cho_solve,
-    cholesky,
-    is_traced,
-    matvec,
-    repeat,
-    select,
-    set_at,
-    when,
-    while_loop,
-    xp,
-)
+from jaxobj._core.value import Value
+from jaxobj._solver import backend
+from jaxobj._solver.backend import Array, cho_solve, matvec, select, when, while_loop, xp
+from jaxobj._solver.curvature import Curvature
 from jaxobj._solver.krylov import (
     Iterate,
     Product,
     Solve,
     conjugate_gradients,
+    equilibrate,
     positive,
 )
+from jaxobj._solver.problem import Point, Problem
 
-PRODUCTS_PER_STEP = 250
-"""Without a matrix, a new gradient is worth more than further products."""
+DENSE_LIMIT = 1000
+"""Above this many parameters no matrix is formed: its factorisation would cost seconds."""
+PARAMETERS_PER_GRADIENT = 5
+"""A matrix costs about as much as one gradient for every this many parameters."""
 
 _OFF_DIAGONAL = 100  # Entries this many times a definite matrix's make the diagonal useless.
 _LEAST_SEEN = 0.01  # With less of the expected curvature, an update would be nearly singular.
+_NEAR = 0.01  # After a relative move this small, the last matrix is as good as a new one.
+_CUBIC = 0.06  # Along a step where the curvature fades as an exponential's does, this is 0.08.
 
 
-class Dense(NamedTuple):
-    """A matrix, solved by Cholesky's factorisation."""
+class Quadratic(Value):
+    """The curvature H at one point. The defaults suit a stored matrix."""
 
-    stored: Array
+    diagonal: Any
+    product: Any
+    is_iterative: ClassVar[bool] = False
+    """Whether a solve takes many passes over the data."""
+    max_iterations = 250
+    """Of conjugate gradients. After so many, a new gradient is worth more than further products."""
+    members: Array = np.True_
+    """The coordinates that a step can move."""
+
+    def measured(self, curvature: Curvature, point: Point, rough: Array, seed: Array) -> Self:
+        """The same form at a new point. A `rough` one may be estimated from some of the rows."""
+        raise NotImplementedError
+
+    def solve(self, v: Array, shift: Array, free: Array, accuracy: Array = 0.0) -> Array:
+        """Solves with H + diag(shift) in the `free` coordinates. It may be NaN if indefinite."""
+        raise NotImplementedError
+
+    def abs_matvec(self, v: Array) -> Array:
+        """|H|·|v|: how far the gradient can move when each coordinate moves by |v|."""
+        raise NotImplementedError
+
+    def preconditioner(self, scale: Array, shift: Array) -> Product:
+        """An approximate inverse of scale·H·scale + shift·I."""
+        return lambda v: v
+
+    def with_product(self, make: Callable[[], Product]) -> Self:
+        """Gives a form that stores no matrix its products, which a traced loop cannot carry."""
+        return self
+
+    def can_serve_again(self, old: Point, new: Point, is_fresh: Array) -> Array:
+        """Whether a measurement at the new point would gain little."""
+        return np.False_
+
+    def gives_up(self, problem: Problem, point: Point) -> Array:
+        """Whether the fit must go on in another form."""
+        return np.False_
+
+    @property
+    def steps_per_measurement(self) -> int:
+        return 1
+
+    @property
+    def is_finite(self) -> Array:
+        return xp.isfinite(self.diagonal).all()
+
+    @property
+    def damping_scale(self) -> Array:
+        return self.diagonal
+
+
+class Dense(Quadratic):
+    """The whole matrix, solved by Cholesky's factorisation."""
+
+    def __init__(self, stored: Array) -> None:
+        self.stored = stored
 
     @property
     def diagonal(self) -> Array:
@@ -45,6 +97,12 @@ class Dense(NamedTuple):
     @property
     def is_finite(self) -> Array:
         return xp.isfinite(self.stored).all()
+
+    @property
+    def steps_per_measurement(self) -> int:
+        """Until the steps have cost as much as a matrix, BFGS updates keep it current."""
+        gradients = len(self.stored) // PARAMETERS_PER_GRADIENT
+        return 1 if gradients < 2 else min(1 + gradients, 30)
 
     @property
     def damping_scale(self) -> Array:
@@ -59,31 +117,38 @@ class Dense(NamedTuple):
 
         root = xp.sqrt(self.diagonal)
         is_indefinite = (abs(self.stored) / _OFF_DIAGONAL > xp.outer(root, root)).any()
-        return when(is_indefinite, lambda: repeat(10, refine, xp.ones_like(root)), self.diagonal)
+        return when(
+            is_indefinite, lambda: backend.repeat(10, refine, xp.ones_like(root)), self.diagonal
+        )
+
+    def measured(self, curvature: Curvature, point: Point, rough: Array, seed: Array) -> Self:
+        return type(self)(curvature.matrix(point.x, rough))
+
+    def can_serve_again(self, old: Point, new: Point, is_fresh: Array) -> Array:
+        is_near = self.diagonal * abs(new.x - old.x) <= _NEAR * self.abs_matvec(old.x)
+        return is_fresh & is_near.all() & (self.steps_per_measurement > 1)
 
     def product(self, v: Array) -> Array:
         return matvec(self.stored, v)
 
     def abs_matvec(self, v: Array) -> Array:
-        """|H|·|v|: how far the gradient can move when each coordinate moves by |v|."""
         return matvec(abs(self.stored), abs(v))
 
     def solve(self, v: Array, shift: Array, free: Array, accuracy: Array = 0.0) -> Array:
-        """Solves with H + diag(shift) in the `free` coordinates. NaN unless positive definite."""
-        if not is_traced(self, v, shift, free) and 0 < free.sum() < free.size:
+        if not backend.is_traced(self.stored, v, shift, free) and 0 < free.sum() < free.size:
             # On the host an array's size may follow its values.
             part = Dense(self.stored[free][:, free]).solve(v[free], shift[free], free[free])
-            return set_at(np.zeros_like(v), free, part)
+            return backend.set_at(np.zeros_like(v), free, part)
         scale = xp.where(free, (self.diagonal + shift) ** -0.5, 0)
-        factor = self.scaled_factor(scale, xp.where(free, shift * scale * scale, 1))
+        factor = self._scaled_factor(scale, xp.where(free, shift * scale * scale, 1))
         return scale * cho_solve(factor, scale * v)
 
     def preconditioner(self, scale: Array, shift: Array) -> Product:
-        """The inverse of scale·H·scale + shift·I, with the shift raised until there is one."""
+        """The shift is raised until there is an inverse."""
 
         def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
             extra = xp.where((scale > 0) & (self.diagonal > 0), state[1], 1 + state[1])
-            return self.scaled_factor(scale, extra), 8 * state[1]
+            return self._scaled_factor(scale, extra), 8 * state[1]
 
         def failed(state: tuple[Array, Array]) -> Array:
             return xp.isnan(state[0][-1, -1]) & (state[1] < 1 / np.finfo(scale.dtype).eps)
@@ -92,70 +157,50 @@ class Dense(NamedTuple):
         factor = while_loop(failed, attempt, first)[0]
         return lambda v: cho_solve(factor, v)
 
-    def updated(self, step: Array, change: Array) -> "Dense":
+    def updated(self, step: Array, change: Array) -> Self:
         """The BFGS update, by which the matrix learns that `step` changed the gradient so."""
         predicted = self.product(step)
         expected, seen = (predicted * step).sum(), (change * step).sum()
         added, removed = xp.outer(change, change / seen), xp.outer(predicted, predicted / expected)
-        new = Dense(self.stored + added - removed)
+        new = type(self)(self.stored + added - removed)
         return select((expected > 0) & (seen > _LEAST_SEEN * expected) & new.is_finite, new, self)
 
-    def scaled_factor(self, scale: Array, extra: Array) -> Array:
+    def _scaled_factor(self, scale: Array, extra: Array) -> Array:
         """The Cholesky factor of scale·H·scale + diag(extra)."""
-        return cholesky(scale[:, None] * self.stored * scale[None, :] + xp.diag(extra))
+        return backend.cholesky(scale[:, None] * self.stored * scale[None, :] + xp.diag(extra))
 
 
-class Submatrix(NamedTuple):
-    """The rows and columns of a working set. The other coordinates are held where they are."""
+class ConvexHessian(Dense):
+    """The Hessian, for as long as it has no negative direction."""
 
-    block: Dense  # It is 0 in the slots that are not in use.
-    indices: Array  # the coordinate in each slot
-    members: Array  # for each coordinate, whether its slot is in use
-
-    @property
-    def diagonal(self) -> Array:
-        return self._spread(self.block.diagonal)
-
-    @property
-    def is_finite(self) -> Array:
-        return self.block.is_finite
-
-    @property
-    def damping_scale(self) -> Array:
-        return self.diagonal
-
-    def product(self, v: Array) -> Array:
-        return self._spread(self.block.product(v[self.indices]))
-
-    def abs_matvec(self, v: Array) -> Array:
-        return self._spread(self.block.abs_matvec(v[self.indices]))
-
-    def solve(self, v: Array, shift: Array, free: Array, accuracy: Array = 0.0) -> Array:
-        parts = (x[self.indices] for x in (v, shift, free & self.members))
-        return self._spread(self.block.solve(*parts))
-
-    def preconditioner(self, scale: Array, shift: Array) -> Product:
-        inverse = self.block.preconditioner(scale[self.indices], shift)
-        return lambda v: set_at(v, self.indices, inverse(v[self.indices]))
-
-    def _spread(self, values: Array) -> Array:
-        return set_at(xp.zeros_like(self.members, values.dtype), self.indices, values)
+    def gives_up(self, problem: Problem, point: Point) -> Array:
+        shift = problem.eps**0.5 * positive(self.diagonal)
+        return xp.isnan(self.solve(point.gradient, shift, problem.free(point.x))).any()
 
 
-class MatrixFree(NamedTuple):
+class MatrixFree(Quadratic):
     """Products, and an estimate of the diagonal, solved by conjugate gradients."""
 
-    diagonal: Array
-    product: Product
-    max_iterations: int
+    static_fields = ("max_iterations",)
+    is_iterative = True
 
-    @property
-    def is_finite(self) -> Array:
-        return xp.isfinite(self.diagonal).all()
+    def __init__(
+        self, diagonal: Array, max_iterations: int = Quadratic.max_iterations, product: Any = None
+    ) -> None:
+        self.diagonal, self.max_iterations, self.product = diagonal, max_iterations, product
 
-    @property
-    def damping_scale(self) -> Array:
-        return self.diagonal
+    def measured(self, curvature: Curvature, point: Point, rough: Array, seed: Array) -> Self:
+        diagonal = equilibrate(curvature.product(point.x), self.diagonal, seed)
+        return type(self)(diagonal, self.max_iterations)
+
+    def with_product(self, make: Callable[[], Product]) -> Self:
+        return type(self)(self.diagonal, self.max_iterations, make())
+
+    def can_serve_again(self, old: Point, new: Point, is_fresh: Array) -> Array:
+        """Only the diagonal is reused. It lasts while the steps find the objective quadratic."""
+        step, roundoff = new.x - old.x, 100 * np.finfo(old.x.dtype).eps * abs(old.value)
+        cubic = new.value - old.value - 0.5 * ((old.gradient + new.gradient) * step).sum()
+        return abs(cubic) <= _CUBIC * ((new.gradient - old.gradient) * step).sum() + roundoff
 
     def abs_matvec(self, v: Array) -> Array:
         signs = xp.sign(pseudo_random(v, 0))
@@ -170,13 +215,6 @@ class MatrixFree(NamedTuple):
         found = conjugate_gradients(product, scale * v, accuracy, self.max_iterations)
         return scale * found.solution
 
-    def preconditioner(self, scale: Array, shift: Array) -> Product:
-        """Scaling by the diagonal is all that there is."""
-        return lambda v: v
-
-
-Quadratic = Dense | Submatrix | MatrixFree
-
 
 class ScaledHessian:
     """A Hessian on the `free` coordinates, in units that give a quadratic a diagonal of 1.
@@ -188,8 +226,7 @@ class ScaledHessian:
         self.hessian, self.quadratic, self.free = hessian, quadratic, free
         self.scale = xp.where(free, positive(quadratic.diagonal) ** -0.5, 0)
         # The verdict's systems must be solved, so they get more iterations than a step's.
-        is_matrix_free = isinstance(quadratic, MatrixFree)
-        self.max_iterations = 4 * quadratic.max_iterations if is_matrix_free else PRODUCTS_PER_STEP
+        self.max_iterations = quadratic.max_iterations * (4 if quadratic.is_iterative else 1)
 
     def product(self, v: Array) -> Array:
         return self.scale * self.hessian(self.scale * v)

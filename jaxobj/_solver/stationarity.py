@@ -4,10 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxobj._solver.backend import ZERO, Array, norm, while_loop, xp
+from jaxobj._solver.active_set import minimize_model
+from jaxobj._solver.backend import Array, norm, while_loop, xp
 from jaxobj._solver.krylov import positive
 from jaxobj._solver.problem import Point, Problem
-from jaxobj._solver.quadratic import MatrixFree, Quadratic, Submatrix
+from jaxobj._solver.quadratic import Quadratic
 
 ACCURACY = 1e-3
 """Converged means that each parameter is this close to the minimiser's, relatively."""
@@ -18,7 +19,6 @@ SUM_ROUNDOFF, GRADIENT_ROUNDOFF = 8, 4
 SIGNIFICANT = 10
 """A change of this many times its roundoff is real."""
 
-_PINNING_ROUNDS = 10  # Solves for one step, each after pinning the coordinates that crossed.
 _LENGTH_ACCURACY = 0.01  # An assessment needs only the length of the step.
 _SHORT_POWER = 0.6  # After a step below tol to this power, Newton's next would be below tol.
 _DAMPED = 0.9  # If damping is this share of the curvature, the minimiser may be any distance away.
@@ -28,6 +28,7 @@ class Assessment(NamedTuple):
     """What the curvature says about a point. The last four matter only if it is stationary."""
 
     gradient_scale: Array  # what a relative error of 1 could make of each entry of the gradient
+    least_step: Array  # for each coordinate, the shortest step that is worth taking
     residual: Array
     is_stationary: Array  # The residual is within tol.
     step: Array  # the undamped Newton step
@@ -39,7 +40,7 @@ class Assessment(NamedTuple):
     def unknown(cls, x: Array) -> "Assessment":
         """What a loop holds before its first."""
         worst, no = xp.full_like(x[0], np.inf), np.False_
-        return cls(x, worst, no, x, worst, no, no)
+        return cls(x, x, worst, no, x, worst, no, no)
 
 
 def assess(problem: Problem, point: Point, quadratic: Quadratic, tol: Array) -> Assessment:
@@ -57,7 +58,7 @@ def assess(problem: Problem, point: Point, quadratic: Quadratic, tol: Array) -> 
     # A small residual bounds the error only by the condition number. A Newton step shows it.
     def solve(state: tuple[Array, Array]) -> tuple[Array, Array]:
         accuracy = attainable(problem, _LENGTH_ACCURACY, residual)
-        target = newton_point(problem, point, quadratic, state[1] * positive(diagonal), accuracy)
+        target = minimize_model(problem, point, quadratic, state[1] * positive(diagonal), accuracy)
         return target - point.x, SUM_ROUNDOFF * state[1]
 
     def unsolved(state: tuple[Array, Array]) -> Array:
@@ -75,11 +76,14 @@ def assess(problem: Problem, point: Point, quadratic: Quadratic, tol: Array) -> 
     step_is_roundoff = decrement <= GRADIENT_ROUNDOFF * problem.eps * (abs(step) * noise).sum()
     is_located = (is_short.all() & ~is_damped) | step_is_roundoff
 
-    negligible = is_negligible(problem, step, point.x, quadratic, tol)
-    if isinstance(quadratic, MatrixFree):  # Polishing by products is costly, and gains no more.
-        negligible |= residual <= GRADIENT_ROUNDOFF * problem.eps
-        negligible |= (diagonal * abs(step) <= tol * scale).all()
-    return Assessment(scale, residual, residual <= tol, step, decrement, negligible, is_located)
+    # Polishing by products is costly, so it ends sooner.
+    share = tol if quadratic.is_iterative else GRADIENT_ROUNDOFF * problem.eps
+    least = xp.maximum(tol * abs(point.x), share * scale / positive(diagonal))
+    is_polished = (abs(step) <= least).all()
+    is_polished |= (residual <= GRADIENT_ROUNDOFF * problem.eps) & quadratic.is_iterative
+    return Assessment(
+        scale, least, residual, residual <= tol, step, decrement, is_polished, is_located
+    )
 
 
 def attainable(problem: Problem, accuracy: Array, residual: Array) -> Array:
@@ -104,56 +108,6 @@ def allowed_error(problem: Problem, point: Point, diagonal: Array, tol: Array) -
     floor = (share * largest + nothing) * positive(diagonal) ** -0.5
     floor = xp.where(largest <= nothing, floor, xp.minimum(floor, accuracy * x.max()))
     return xp.maximum(accuracy * x, floor)
-
-
-def newton_point(
-    problem: Problem,
-    point: Point,
-    quadratic: Quadratic,
-    shift: Array,
-    accuracy: Array,
-    entry: float = 0.0,
-) -> Array:
-    """The minimiser of the damped quadratic, with no coordinate crossing a kink or a bound.
-
-    A pinned coordinate is freed if it is pulled at least `entry` times as hard as the most pulled.
-    One that would cross is pinned there, and the others are solved for again.
-    """
-    x, region, gradient = point.x, problem.region, problem.subgradient(point)
-    if region is None:
-        return x - quadratic.solve(gradient, shift, problem.free(x), accuracy)
-    pull = pulls(problem, point, quadratic)
-    low, high = region.interval(region.side(x, point.gradient))
-
-    def solve(state: tuple) -> tuple:
-        target, free, _, rounds = state
-        pinned = xp.where(free, 0, target - x)
-        moved = x - quadratic.solve(gradient + quadratic.product(pinned), shift, free, accuracy)
-        crossed = free & ((moved < low) | (moved > high))
-        target = xp.where(free, xp.clip(moved, low, high), target)
-        return target, free & ~crossed, crossed.any(), rounds + 1
-
-    first = x, region.free(x) | ((pull > 0) & (pull >= entry * pull.max())), np.True_, ZERO
-    return while_loop(lambda state: state[2] & (state[3] < _PINNING_ROUNDS), solve, first)[0]
-
-
-def pulls(problem: Problem, point: Point, quadratic: Quadratic) -> Array:
-    """How hard each pinned coordinate that a step can move is pulled off its kink or bound."""
-    pinned = ~problem.free(point.x)
-    pinned = pinned & quadratic.members if isinstance(quadratic, Submatrix) else pinned
-    return xp.where(
-        pinned, abs(problem.subgradient(point)) / positive(quadratic.diagonal) ** 0.5, 0
-    )
-
-
-def is_negligible(
-    problem: Problem, step: Array, x: Array, quadratic: Quadratic, tol: Array
-) -> Array:
-    """Whether each coordinate moves by less than `tol` of itself, or than the others' roundoff."""
-    small = abs(step) <= tol * abs(x)
-    if not isinstance(quadratic, MatrixFree):
-        small |= quadratic.diagonal * abs(step) < problem.eps * quadratic.abs_matvec(x)
-    return small.all()
 
 
 def value_roundoff(problem: Problem, point: Point, diagonal: Array) -> Array:

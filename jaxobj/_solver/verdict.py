@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxobj._solver.backend import Array, norm, select, set_at, xp
+from jaxobj._solver.backend import Array, norm, select, set_at, when, xp
+from jaxobj._solver.curvature import Curvature
 from jaxobj._solver.inspection import UNSEEN, Inspection
-from jaxobj._solver.quadratic import MatrixFree
+from jaxobj._solver.kinked.rows import Relaxation
+from jaxobj._solver.loop import Stop
 from jaxobj._solver.stationarity import ACCURACY, GRADIENT_ROUNDOFF, relative_accuracy
 from jaxobj._solver.status import Status
 
@@ -19,11 +21,32 @@ _SMALL_PART = 100  # A random vector's part along one direction may be this much
 _CLEAR_CURVATURE = 0.01  # Beside a diagonal of 1 this is not 0, however loose `tol` is.
 
 
+class Report(NamedTuple):
+    """Where a fit stands."""
+
+    x: Array
+    steps: Array
+    residual: Array
+    status: Array
+    blame: Array  # each coordinate's part in a failure
+    diagonal: Array  # of the curvature
+    relaxation: Relaxation | None = None  # of a likelihood with kinks
+
+
 class Finding(NamedTuple):
     """The result of one check."""
 
     holds: Array
     blame: Array  # for each coordinate, its part in the failure
+
+
+def judge(hessian: Curvature, stop: Stop, tol: Array, explain_failure: bool = True) -> Report:
+    """The verdict on the point at which a loop stopped."""
+    at = Inspection(hessian, stop, tol)
+    wanted = ~is_certain(at) & (explain_failure | (stop.status == Status.CONVERGED))
+    status, blame = when(wanted, lambda: examine(at), (stop.status, xp.zeros_like(at.point.x)))
+    residual = xp.where(status == Status.NOT_FINITE, np.inf, stop.assessment.residual)
+    return Report(at.point.x, stop.steps, residual, status, blame, at.quadratic.diagonal)
 
 
 def is_certain(at: Inspection) -> Array:
@@ -40,7 +63,7 @@ def is_certain(at: Inspection) -> Array:
     terms = xp.where(system.free, abs(at.point.x) * xp.sqrt(at.quadratic.diagonal), np.inf)
     max_norm = relative_accuracy(at.tol) * terms.min() / norm(gradient)
     v = xp.where(wanted, system.random(0), 0)
-    if isinstance(at.quadratic, MatrixFree) and problem.region is None:  # `examine` is costly then.
+    if at.quadratic.is_iterative and problem.region is None:  # `examine` is costly then.
         v = _without_flat_shift(at, v)
     found = system.solver(problem.least_damping, UNSEEN / problem.size**0.5, max_norm)(v)
     is_bounded = wanted & found.solved & (norm(found.solution) < max_norm)
@@ -115,12 +138,13 @@ def stalled(at: Inspection) -> Finding:
 def ill_conditioned(at: Inspection) -> Finding:
     """The gradient vanishes, but roundoff leaves the minimiser uncertain in its third digit.
 
-    A fit that never became stationary ends so too, if it is in a valley that roundoff hides, or has
-    stalled where rounding the parameters changes the value, as a mixture's collapsed scale does.
+    A stalled fit ends so too, if it is in a valley that roundoff hides, or where rounding the
+    parameters changes the value, as it does once a mixture's scale has collapsed.
     """
     rounding = at.problem.eps * norm(at.point.x * xp.sqrt(at.quadratic.diagonal))
-    is_too_sharp = _has_stalled(at) & (rounding > ACCURACY * xp.sqrt(abs(at.point.value)))
-    holds = xp.where(at.is_stationary, ~_is_accurate(at), _is_in_hidden_valley(at) | is_too_sharp)
+    is_too_sharp = rounding > ACCURACY * xp.sqrt(abs(at.point.value))
+    explains_stall = _has_stalled(at) & (_is_in_hidden_valley(at) | is_too_sharp)
+    holds = (at.is_stationary & ~_is_accurate(at)) | explains_stall
     return Finding(holds, _weak_parts(at))
 
 

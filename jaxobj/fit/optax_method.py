@@ -12,12 +12,10 @@ from jaxobj._core.derivatives import with_slopes
 from jaxobj._core.types import PyTree
 from jaxobj._solver.backend import Array, xp
 from jaxobj._solver.flat import FlatObjective
-from jaxobj._solver.loop import Advance
-from jaxobj._solver.newton import PARAMETERS_PER_GRADIENT
 from jaxobj._solver.problem import Point, Problem
-from jaxobj._solver.quadratic import Quadratic
+from jaxobj._solver.quadratic import PARAMETERS_PER_GRADIENT, Quadratic
 from jaxobj._solver.region import Region
-from jaxobj._solver.stationarity import value_change
+from jaxobj._solver.stationarity import Assessment, value_change
 from jaxobj.fit.updates import has_state, kinked_update, searches_lines
 from jaxobj.fit.weight_decay import PriorState
 
@@ -28,7 +26,7 @@ class OptaxMethod:
     polishes = False
     patience = 1000
 
-    def __init__(self, optimizer: optax.GradientTransformation, problem: Problem, _: Array) -> None:
+    def __init__(self, optimizer: optax.GradientTransformation, problem: Problem) -> None:
         self.problem, self.optimizer = problem, optimizer
 
     def init(self, point: Point) -> optax.OptState:
@@ -48,18 +46,18 @@ class OptaxMethod:
         return state
 
     def advance(
-        self, point: Point, state: Any, quadratic: Quadratic, residual: Array, budget: Array
-    ) -> Advance:
+        self, point: Point, state: Any, quadratic: Quadratic, found: Assessment, budget: Array
+    ) -> tuple[Point, Any, Array]:
         """Takes about as many steps as a check costs."""
         problem = self.problem
         steps = xp.int32(xp.minimum(budget, min(10 + problem.size // PARAMETERS_PER_GRADIENT, 100)))
         fixed = quadratic.diagonal, problem.region, problem.negligible
         point, state = problem.run(self._take_steps, point, state, steps, *fixed)
-        return Advance(problem.receive(point), state, steps)
+        return problem.receive(point), state, steps
 
-    def should_undo_step(self, point: Point, state: Any, quadratic: Quadratic) -> Array:
+    def review(self, old: Point, new: Point, state: Any, quadratic: Quadratic) -> tuple[Array, Any]:
         """An optimiser's steps are never taken back."""
-        return np.False_
+        return np.False_, state
 
     def _init(self, flat: FlatObjective, x: Array) -> optax.OptState:
         return self.optimizer.init(flat.layout.unravel(x))

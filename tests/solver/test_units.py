@@ -9,7 +9,6 @@ import jaxobj
 from jaxobj._core.pseudo_random import pseudo_random
 from jaxobj._solver.curvature import Curvature
 from jaxobj._solver.flat import FlatObjective
-from jaxobj._solver.forms import Matrix
 from jaxobj._solver.inspection import Inspection
 from jaxobj._solver.krylov import conjugate_gradients, equilibrate
 from jaxobj._solver.loop import Stop
@@ -87,7 +86,7 @@ def test_a_wrapper_keeps_the_fisher_matrix(wrap, scale, diagonal):
     @jax.jit
     def matrix():
         problem = Problem(FlatObjective.of(wrap(MAP), W, (jnp.asarray(X), jnp.asarray(Y)), None))
-        return Curvature(problem).matrix(problem.start)
+        return Curvature(problem, fisher=True).matrix(problem.start)
 
     jacobian = np.cos(X @ W)[:, None] * X
     np.testing.assert_allclose(matrix(), scale * jacobian.T @ jacobian + diagonal * np.eye(6))
@@ -100,7 +99,7 @@ def verdict(x, features):
     point, matrix = problem.point(problem.start), Dense(2 * features.T @ features)
     found = assess(problem, point, matrix, 1e-9)
     stop = Stop(point, matrix, found, np.int32(0), np.int32(Status.CONVERGED))
-    at = Inspection(Matrix(Curvature(problem)), stop, 1e-9)
+    at = Inspection(Curvature(problem, fisher=False), stop, 1e-9)
     return is_certain(at), examine(at)[0]
 
 

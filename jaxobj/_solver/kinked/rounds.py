@@ -15,8 +15,10 @@ from jaxobj._solver.backend import (
     while_loop,
     xp,
 )
+from jaxobj._solver.curvature import Curvature
+from jaxobj._solver.implicit import refusing_derivatives
 from jaxobj._solver.kinked import interior_point
-from jaxobj._solver.kinked.model import Model, is_on_kink, linearize
+from jaxobj._solver.kinked.model import Model, is_on_kink, linearize, relax
 from jaxobj._solver.kinked.rows import Linearization
 from jaxobj._solver.krylov import positive
 from jaxobj._solver.loop import Stop
@@ -25,12 +27,18 @@ from jaxobj._solver.problem import Point, Problem
 from jaxobj._solver.quadratic import Dense
 from jaxobj._solver.stationarity import SIGNIFICANT, Assessment, assess, value_roundoff
 from jaxobj._solver.status import RUNNING, Status
+from jaxobj._solver.verdict import Report, judge
 
 MOST_PARAMETERS = 5000
 
 _PATIENCE = 20  # rounds without progress before giving up
 _LEAST_GAIN = 0.1  # The first step has no damping, so it must earn more than Armijo's share.
 _GOOD_GAIN = 0.9  # A step that earns this share of the predicted fall needs no correction.
+_NO_DERIVATIVE = (
+    "A fit of a likelihood with kinks has no derivative here: its minimiser jumps, or stands "
+    "still, as the rows on the kinks change. Use a smooth family such as Huber or Logistic, or "
+    "compare fits with jax.vmap."
+)
 
 
 class _Round(NamedTuple):
@@ -47,9 +55,7 @@ class _Round(NamedTuple):
     status: Array = np.int32(RUNNING)
 
 
-def descend(
-    problem: Problem, start: Array, max_steps: Array, tol: Array, bar: Progress
-) -> tuple[Model, Stop]:
+def solve(problem: Problem, max_steps: Array, tol: Array, bar: Progress) -> Report:
     """Takes rounds until there is a reason to stop. Each interior-point iteration is a step."""
     if problem.size > MOST_PARAMETERS:
         raise ValueError(
@@ -89,13 +95,31 @@ def descend(
         limits = roundoff, tol, xp.where(new.status == RUNNING, max_steps - old.steps, 0)
         return when(new.status == RUNNING, lambda: _try_step(model, new, *curvatures, *limits), new)
 
+    start = refusing_derivatives(problem, _NO_DERIVATIVE)
     at = linearize(problem, start)
     zero, share = xp.zeros_like(at.value), (1 + xp.sign(at.rows.residual)) / 2
     best = zero + np.inf, zero + np.inf
     first = _Round(start, at, share, zero, xp.zeros_like(start), best, Assessment.unknown(start))
     last = while_loop(lambda state: state.status == RUNNING, iterate, first)
-    model = Model(problem, last.x, last.at, last.share)
-    return model, Stop(model.point, None, last.assessment, last.steps, last.status)
+    return _verdict(Model(problem, last.x, last.at, last.share), last, tol)
+
+
+def _verdict(model: Model, last: _Round, tol: Array) -> Report:
+    """The usual verdict on a smooth stand-in, and two faults that the stand-in would hide."""
+    relaxation, matrix, downwards = model.stand_in()
+    smooth = relax(model.problem, relaxation)
+    stop = Stop(smooth.point(model.x), matrix, last.assessment, last.steps, last.status)
+    report = judge(Curvature(smooth, fisher=False), stop, tol)
+    is_converged = report.status == Status.CONVERGED
+    outcomes = {
+        Status.SADDLE: is_converged & downwards.any(),
+        Status.ILL_CONDITIONED: is_converged & model.scale_is_roundoff,
+    }
+    return report._replace(
+        status=first_that_holds(outcomes, report.status),
+        blame=xp.where(outcomes[Status.SADDLE], downwards, report.blame),
+        relaxation=model.relaxation(),
+    )
 
 
 def _try_step(
