@@ -113,6 +113,18 @@ def test_a_networks_draws_minimise_perturbed_copies_of_its_tangent_model():
     np.testing.assert_allclose(found.draws(lambda w: network(w, x)), want, atol=1e-3)
 
 
+@pytest.mark.slow
+def test_the_effective_parameters_are_right_under_a_very_wide_prior():
+    """The Fisher matrix times a random vector is then mostly roundoff where there are no data."""
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(75, 300)), rng.normal(size=75)
+    loglik = log_likelihood(lambda w, x: jaxobj.Normal(x @ w, 0.1))
+    objective = map_objective(loglik, gaussian_prior(scale=100.0))
+    found = posterior.linearized(objective, np.zeros(300), x, y, key=KEY)
+    sizes = np.linalg.eigvalsh(x @ x.T)
+    np.testing.assert_allclose(found.effective_parameters, (sizes / (sizes + 1e-6)).sum(), 0.1)
+
+
 def exact_evidence(x, y, weights, start):
     """The best scale of the prior and of the noise, for a linear model with a flat intercept."""
     design = np.c_[np.ones(len(y)), x]
@@ -303,6 +315,14 @@ def test_memory_does_not_grow_with_the_rows():
         return solve.lower(*shapes).compile().memory_analysis().temp_size_in_bytes
 
     assert memory(512 * 200) < 1.05 * memory(512 * 2)
+
+
+def test_a_derivative_through_the_solves_is_refused():
+    def mean(y):
+        return posterior.linearized(RIDGE, START, X, y, key=KEY).mean
+
+    with pytest.raises(NotImplementedError, match="no derivatives"):
+        jax.jvp(mean, (Y,), (Y,))
 
 
 def centred(p, x):

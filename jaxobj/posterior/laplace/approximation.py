@@ -5,11 +5,11 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxobj._core.checks import is_concrete, require_one_index
+from jaxobj._core.checks import require_one_index
 from jaxobj._core.reduction import as_weights, total_weight, weighted_sum
 from jaxobj._core.trees import merged
 from jaxobj._core.types import ArrayLike, PyTree
-from jaxobj._solver.backend import Array, norm, xp
+from jaxobj._solver.backend import Array, norm
 from jaxobj._solver.entry import Outcome, Task, run
 from jaxobj._solver.flat import FlatObjective, Layout
 from jaxobj._solver.problem import Problem
@@ -17,13 +17,8 @@ from jaxobj._solver.stages import Solver
 from jaxobj._solver.status import Status
 from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.laplace.covariance import (
-    NEAR,
-    ROUNDING_POWER,
-    Covariance,
-    Fault,
-    covariance_at,
-)
+from jaxobj.posterior.faults import Fault, any_fault, checked, first_fault
+from jaxobj.posterior.laplace.covariance import NEAR, ROUNDING_POWER, Covariance, covariance_at
 from jaxobj.posterior.laplace.refusals import (
     evidence_obstacle,
     explain,
@@ -90,21 +85,21 @@ def laplace_approximation(
             found = _improved(problem, found, fisher, layout)
         found = sandwich(problem, found, clusters) if robust else found
         x, root, diagonal = found.point.x, found.root, abs(found.curvature.diagonal())
-        if problem.on_host and found.fault:
-            return Outcome(explain(problem, found), x, diagonal, succeeded=False)
+        if problem.on_host and (fault := first_fault(found.faults)):
+            return Outcome(explain(problem, found, fault), x, diagonal, succeeded=False)
         log_likelihood, observations = problem.call(_totals, x, count_rows=robust)
-        log_likelihood = xp.where(found.fault == Fault.NONE, log_likelihood, np.nan)
+        numbers = root, found.log_evidence, log_likelihood
+        root, log_evidence, log_likelihood = checked(numbers, found.faults)
         center = problem.flat.layout.unravel(x)
-        figures = Figures(center, root, found.log_evidence, log_likelihood, observations)
+        figures = Figures(center, root, log_evidence, log_likelihood, observations)
         moments = jax.device_put((layout.unravel(x), layout.unravel(norm(root, 0))))
-        return Outcome((*moments, figures, found.fault), x, diagonal)
+        return Outcome((*moments, figures, found.faults), x, diagonal)
 
     result = run(approximate, Task(objective, params, data, sample_weight), clusters)
     if isinstance(result, str):
         raise ValueError(result)
-    mean, std, figures, fault = result
-    if is_concrete(fault) and fault:
-        raise ValueError("params is not an isolated minimum. A call outside jax.grad says why.")
+    mean, std, figures, faults = result
+    checked(None, faults)  # Under `grad` alone, they are known by now.
     return LaplaceApproximation(merged(mean, params), std, figures, kind)
 
 
@@ -122,7 +117,7 @@ def _improved(problem: Problem, found: Covariance, fisher: bool, own: Layout) ->
     There a minimiser that was rounded to float32 may be many standard deviations from the minimum.
     """
     x, is_sharp = problem.start, found.roundoff_error < _SHARP
-    if found.fault == Fault.NOT_FINITE or (found.fault == Fault.NONE and is_sharp):
+    if found.faults[Fault.NOT_FINITE] or (is_sharp and not any_fault(found.faults)):
         return found
     if all(dtype == np.float64 for dtype in own.dtypes):
         return found if is_sharp else covariance_at(problem, x, fisher, refined=True)

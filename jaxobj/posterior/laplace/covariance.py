@@ -1,6 +1,5 @@
 """The covariance and the evidence at a minimum, and the checks that they mean anything."""
 
-import enum
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +8,6 @@ from jaxobj._core.pseudo_random import pseudo_random
 from jaxobj._solver.backend import (
     Array,
     cholesky,
-    first_that_holds,
     map_rows,
     norm,
     solve_triangular,
@@ -22,6 +20,7 @@ from jaxobj._solver.problem import Point, Problem
 from jaxobj._solver.quadratic import Dense, ScaledHessian
 from jaxobj._solver.stationarity import value_roundoff
 from jaxobj._special.stirling import HALF_LOG_2PI
+from jaxobj.posterior.faults import Fault, Faults
 
 NEAR = 0.03
 """A point this many standard deviations from the minimum has the minimum's error bars."""
@@ -33,25 +32,13 @@ _MOST_FIRST_ROUNDOFF = 0.1  # or by this, if the matrix only supplies the basis 
 _BEYOND = 0.1  # standard deviations; well past the minimum, if that is `NEAR`
 
 
-class Fault(enum.IntEnum):
-    """Why there are no error bars."""
-
-    NONE = 0
-    NOT_FINITE = 1
-    NOT_POSITIVE_DEFINITE = 2
-    NOT_A_MINIMUM = 3
-    ONE_CLUSTER = 4
-    COUPLED_ROWS = 5
-    KINKS = 6
-
-
 class Covariance(NamedTuple):
-    """The covariance rootᵀ·root of the flat parameters at `point`. A fault makes it NaN."""
+    """The covariance rootᵀ·root of the flat parameters at `point`, unless a fault applies."""
 
     point: Point
     root: Array
     log_evidence: Array
-    fault: Array
+    faults: Faults
     roundoff_error: Array  # about how much roundoff has changed the variances
     curvature: Array
 
@@ -79,12 +66,10 @@ def covariance_at(problem: Problem, x: Array, fisher: bool, refined: bool = Fals
     faults = {
         Fault.NOT_FINITE: ~(fixed.finite & xp.isfinite(matrix).all()),
         Fault.KINKS: np.bool_(count_kinks(problem)),
-        Fault.NOT_POSITIVE_DEFINITE: ~is_definite,
+        Fault.NOT_DEFINITE: ~is_definite,
         Fault.NOT_A_MINIMUM: ~at_minimum | _is_on_plateau(problem, fixed, fixed_root, matrix),
     }
-    fault = first_that_holds(faults, Fault.NONE)
-    poison = xp.where(fault == Fault.NONE, 1, np.nan).astype(x.dtype)
-    return Covariance(point, root * poison, log_evidence * poison, fault, roundoff, matrix)
+    return Covariance(point, root, log_evidence, faults, roundoff, matrix)
 
 
 def _inverse_root(matrix: Array) -> tuple[Array, Array]:

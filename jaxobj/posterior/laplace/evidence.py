@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.tree_util import Partial
 
 from jaxobj._core.checks import is_concrete, whole_number
 from jaxobj._core.display import brief
@@ -23,6 +24,7 @@ from jaxobj._solver.stages import Solver
 from jaxobj._solver.status import ConvergenceWarning, Status
 from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
+from jaxobj.posterior.faults import any_fault
 from jaxobj.posterior.laplace.covariance import covariance_at
 from jaxobj.posterior.laplace.evidence_search import descend
 from jaxobj.posterior.laplace.refusals import evidence_obstacle, require_posterior, uses_fisher
@@ -89,28 +91,25 @@ def maximize_evidence(
         4.0
     """
     params, most = params_of(params), np.int32(whole_number(max_steps, "max_steps", 0))
-    layouts = Layout(hyper), Layout(params)
-    make = jax.tree_util.Partial(_checked, as_pytree(make_objective, "make_objective"), params)
+    of_hyper, of_params = Layout(hyper), Layout(params)
+    make = Partial(_objective_at, as_pytree(make_objective, "make_objective"), hyper, params)
 
     def search(problem: Problem) -> Outcome:
-        fisher, own = uses_fisher(problem, curvature), Layout(problem.flat.hyper)
-        start = problem.receive(own.ravel(problem.receive(trainable(problem.flat.hyper))))
-        fit = refusing_derivatives(problem, _NO_DERIVATIVE), xp.zeros_like(problem.start)
+        fisher, start = uses_fisher(problem, curvature), problem.receive(problem.flat.hyper)
         best, (x, diagonal), converged = descend(
             lambda h, fit: _negative_log_evidence(_at(problem, h), h, fit[0], fisher),
             start,
-            fit,
-            max(problem.eps, float(np.finfo(own.dtype).eps)),
+            (refusing_derivatives(problem, _NO_DERIVATIVE), xp.zeros_like(problem.start)),
+            max(problem.eps, float(np.finfo(problem.flat.hyper.dtype).eps)),
             most,
         )
-        log_evidence = (-best.value).astype(np.result_type(*(x.dtype for x in layouts)))
-        found = layouts[0].unravel(best.x), layouts[1].unravel(x), log_evidence, converged
+        log_evidence = (-best.value).astype(np.result_type(of_hyper.dtype, of_params.dtype))
+        found = of_hyper.unravel(best.x), of_params.unravel(x), log_evidence, converged
         result = EvidenceMaximum(*jax.device_put(found))
         return Outcome(result, x, diagonal, converged, restate=lambda other: _at(other, best.x))
 
-    best = run(
-        search, Task(make, params, data, sample_weight, hyper=merged(trainable(hyper), hyper))
-    )
+    flat_hyper = jax.device_put(of_hyper.ravel(jax.device_get(trainable(hyper))))
+    best = run(search, Task(make, params, data, sample_weight, hyper=flat_hyper))
     if is_concrete(best) and np.isnan(best.log_evidence):
         raise ValueError(
             "At the starting hyperparameters the fit found no isolated minimum, so there is no "
@@ -122,21 +121,20 @@ def maximize_evidence(
     return best._replace(hyper=merged(best.hyper, hyper), params=merged(best.params, params))
 
 
-def _checked(make_objective: Callable[[PyTree], Any], params: PyTree, hyper: PyTree) -> Objective:
-    objective = make_objective(hyper)
+def _objective_at(
+    make_objective: Callable[[PyTree], Any], hyper: PyTree, params: PyTree, h: Array
+) -> Objective:
+    """The user's objective, at the flat vector `h` of a tree like `hyper`."""
+    objective = make_objective(merged(Layout(hyper).unravel(h), hyper))
     require_posterior(objective, params)
     if obstacle := evidence_obstacle(objective):
         raise ValueError(obstacle)
     return objective
 
 
-def _with_hyper(flat: FlatObjective, h: Array, layout: Layout) -> FlatObjective:
-    return flat._replace(hyper=merged(layout.unravel(h), flat.hyper))
-
-
 def _at(problem: Problem, h: Array) -> Problem:
     """The problem under the flat hyperparameters `h`."""
-    return problem.with_flat(_with_hyper(problem.flat, h, Layout(problem.flat.hyper)))
+    return problem.with_flat(problem.flat._replace(hyper=h.astype(problem.flat.hyper.dtype)))
 
 
 def _negative_log_evidence(
@@ -151,25 +149,26 @@ def _negative_log_evidence(
     found = covariance_at(problem, fit.x, fisher)
 
     def gradients(adjoint: Array) -> tuple[Array, Array]:
-        arguments = fit.x, h, found.root.T @ found.root, adjoint
+        arguments = fit.x, found.root.T @ found.root, adjoint
         return problem.call(_gradients, *arguments, fisher=fisher)
 
     hessian = Curvature(problem, fisher=False).product(fit.x)
     in_x = gradients(xp.zeros_like(fit.x))[0]
     in_h = gradients(solve_accurately(problem, hessian, Dense(found.curvature), in_x))[1]
-    value = xp.where(fit.status == Status.CONVERGED, -found.log_evidence, np.nan)
+    is_minimum = (fit.status == Status.CONVERGED) & ~any_fault(found.faults)
+    value = xp.where(is_minimum, -found.log_evidence, np.nan)
     return Point(h, value.astype(h.dtype), in_h), (fit.x, fit.diagonal)
 
 
 def _gradients(
-    flat: FlatObjective, x: Array, h: Array, covariance: Array, adjoint: Array, *, fisher: bool
+    flat: FlatObjective, x: Array, covariance: Array, adjoint: Array, *, fisher: bool
 ) -> tuple[Array, Array]:
     """Of f + ½·log det H − adjoint·∇f, in x and in h. The gradient of log det H in H is H⁻¹."""
 
     def total(x: Array, h: Array) -> Array:
-        problem = Problem(_with_hyper(flat, h, Layout(flat.hyper)))
+        problem = Problem(flat._replace(hyper=h))
         _, value, gradient = problem.point(x)
         matrix = Curvature(problem, fisher).matrix(x)
         return value + 0.5 * (covariance * matrix).sum() - adjoint @ gradient
 
-    return jax.grad(total, (0, 1))(x, h.astype(Layout(flat.hyper).dtype))
+    return jax.grad(total, (0, 1))(x, flat.hyper)

@@ -59,7 +59,8 @@ def descend(
         step = step * xp.minimum(1, search.radius / abs(step).max())
         signs = xp.where(is_steep(point, _FAINT), xp.sign(point.gradient), 0)
         step = xp.where(by_sign, -search.strides * signs, step)
-        by_offset, offsets = leaves_plateau(search), namespace(start).array(_OFFSETS, start.dtype)
+        by_offset = leaves_plateau(search)
+        offsets = namespace(search.steps).array(_OFFSETS, start.dtype)
         offset = offsets[xp.minimum(search.steps, len(_OFFSETS) - 1)]
         x = xp.where(
             by_offset, xp.where(search.on_plateau, start + offset, point.x), point.x + step

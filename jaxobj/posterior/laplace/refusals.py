@@ -10,44 +10,16 @@ from jaxobj._solver.curvature import offers_fisher
 from jaxobj._solver.flat import Layout
 from jaxobj._solver.problem import Problem
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.laplace.covariance import NEAR, Covariance, Fault
+from jaxobj.posterior.faults import Fault, require_log_joint
+from jaxobj.posterior.laplace.covariance import NEAR, Covariance
 
 MOST_PARAMETERS = 5000
 
 _REFIT = "Pass fit.minimize(objective, params, *data).params, after checking that it converged"
-_MESSAGES = {
-    Fault.KINKS: (
-        "The likelihood has kinks, so its curvature at the minimum says nothing of the errors. "
-        "Bootstrap the fit, with jax.vmap over sample_weight, or use a smooth family such as Huber."
-    ),
-    Fault.ONE_CLUSTER: (
-        "Robust errors need at least two different clusters, or rows, that have weight: the scores "
-        "of a single one add up to 0. Check groups and sample_weight."
-    ),
-    Fault.COUPLED_ROWS: (
-        "Robust errors need independent rows, but a row's log-likelihood depends on the other "
-        "rows' data, as in Cox's partial likelihood. Pass lagged values as columns of their own, "
-        "or bootstrap the fit."
-    ),
-}
-
-
-def require_log_joint(objective: Any) -> None:
-    """Refuses an objective that is not a negative log posterior."""
-    if isinstance(objective, Objective) and objective.is_per_observation:
-        raise TypeError(
-            "A minibatch objective is on the per-observation scale, which would make every error "
-            "bar √N times too wide. Pass the objective that it was built from, with all the data."
-        )
-    if not (isinstance(objective, Objective) and objective.is_log_joint):
-        raise TypeError(
-            "Error bars and the evidence need a normalised log-density, which a loss with a "
-            "penalty or a plain function is not known to be. Use map_objective or mle_objective."
-        )
 
 
 def require_posterior(objective: Any, params: PyTree) -> None:
-    """Also refuses more parameters than a full covariance suits."""
+    """Refuses what is no log posterior, and more parameters than a full covariance suits."""
     require_log_joint(objective)
     size = Layout(params).size
     if size > MOST_PARAMETERS:
@@ -86,17 +58,17 @@ def uses_fisher(problem: Problem, curvature: str) -> bool:
     return curvature == "fisher"
 
 
-def explain(problem: Problem, found: Covariance) -> str:
+def explain(problem: Problem, found: Covariance, fault: Fault) -> str:
     """The message for a plain call's fault."""
-    (x, value, gradient), matrix, fault = found.point, found.curvature, Fault(int(found.fault))
+    (x, value, gradient), matrix = found.point, found.curvature
     diagonal, eps = np.abs(np.diag(matrix)), problem.eps
-    if fault in _MESSAGES:
-        return _MESSAGES[fault]
     if fault == Fault.NOT_FINITE:
         names = name_entries(problem, ~np.isfinite(gradient + diagonal))
         blamed = f"The derivatives in {names} are at fault." if names else ""
         cause = not_finite_cause(problem, x) or blamed
         return f"The objective or its derivatives are not finite at params. {cause} {_REFIT}."
+    if fault not in (Fault.NOT_DEFINITE, Fault.NOT_A_MINIMUM):
+        return fault.value
 
     if not diagonal.all():
         names = name_entries(problem, diagonal == 0)

@@ -10,12 +10,12 @@ from jaxobj._core.checks import is_concrete
 from jaxobj._core.derivatives import jacobian
 from jaxobj._core.reduction import as_weights
 from jaxobj._core.rows import model_couples_rows
-from jaxobj._core.trees import trainable
-from jaxobj._solver.backend import Array, first_that_holds, namespace, stop_gradient, xp
+from jaxobj._solver.backend import Array, namespace, stop_gradient, xp
 from jaxobj._solver.curvature import as_matrix
 from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.problem import Problem
-from jaxobj.posterior.laplace.covariance import Covariance, Fault
+from jaxobj.posterior.faults import Fault
+from jaxobj.posterior.laplace.covariance import Covariance
 
 
 def as_groups(groups: Any) -> Array:
@@ -42,20 +42,18 @@ def sandwich(problem: Problem, found: Covariance, groups: Array | None) -> Covar
     values, vectors = namespace(scores).linalg.eigh(xp.nan_to_num(scores))
     root = xp.sqrt(xp.maximum(values, 0))[:, None] * (vectors.T @ found.root)
     faults = {
-        Fault.COUPLED_ROWS: problem.call(_couples_rows, stop_gradient(x)),
+        Fault.COUPLED_SCORES: problem.call(_couples_rows, stop_gradient(x)),
         Fault.ONE_CLUSTER: clusters < 2,
-        Fault.NOT_FINITE: ~xp.isfinite(scores).all(),
+        Fault.SCORES_NOT_FINITE: ~xp.isfinite(scores).all(),
     }
-    fault = xp.where(found.fault == Fault.NONE, first_that_holds(faults, Fault.NONE), found.fault)
-    poison = xp.where(fault == Fault.NONE, 1, np.nan).astype(root.dtype)
-    return found._replace(root=root * poison, fault=fault)
+    return found._replace(root=root, faults=found.faults | faults)
 
 
 def _couples_rows(flat: FlatObjective, x: Array) -> Array:
-    def log_probs(params: Any, *data: Any) -> Array:
-        return flat._replace(data=data).log_probs(flat.layout.ravel(trainable(params)))
+    def log_probs(x: Array, *data: Any) -> Array:
+        return flat._replace(data=data).log_probs(x)
 
-    return model_couples_rows(log_probs, flat.params(x), flat.data, flat.weights)
+    return model_couples_rows(log_probs, x, flat.data, flat.weights)
 
 
 def _score_covariance(

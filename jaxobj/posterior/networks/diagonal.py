@@ -13,8 +13,8 @@ from jaxobj._solver.problem import Problem
 from jaxobj.fit.solution import params_of
 from jaxobj.objectives.functions import as_objective
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.networks.faults import Fault, checked
-from jaxobj.posterior.networks.likelihood import BATCH, LinearLikelihood, Shapes
+from jaxobj.posterior.faults import Fault, Faults, checked
+from jaxobj.posterior.networks.likelihood import BATCH, LinearLikelihood
 
 _ROW_ENTRIES = 2**22  # `fisher_diagonal` holds a gradient for each row of a batch.
 
@@ -57,11 +57,11 @@ def fisher_diagonal(
     size = most if batch_size is None else whole_number(batch_size, "batch_size", 1)
     key = as_key(key, "key")
 
-    def compute(problem: Problem) -> tuple[PyTree, dict[Fault, Array]]:
+    def compute(problem: Problem) -> tuple[PyTree, Faults]:
         flat = problem.flat
-        likelihood = LinearLikelihood(flat, Shapes.of(flat, problem.start, size))
-        coupled, diagonal = likelihood.couples_rows(), likelihood.diagonal(key)
-        faults = {Fault.COUPLED: coupled, Fault.NOT_FINITE: ~jnp.isfinite(diagonal).all()}
+        likelihood = LinearLikelihood.of(flat, problem.start, size)
+        coupled, diagonal = likelihood.couples_rows(flat), likelihood.diagonal(flat, key)
+        faults = {Fault.COUPLED_BATCH: coupled, Fault.NOT_FINITE: ~jnp.isfinite(diagonal).all()}
         return flat.layout.unravel(diagonal), faults
 
     task = Task(as_objective(objective, "objective"), params, data, sample_weight)

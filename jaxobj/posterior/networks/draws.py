@@ -19,9 +19,10 @@ from jaxobj._solver.entry import Task
 from jaxobj._solver.runner import exact_products
 from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.networks.faults import Fault
-from jaxobj.posterior.networks.linear_model import LinearModel, Settings, on_linear_model
-from jaxobj.posterior.networks.minimizers import Perturbed
+from jaxobj.posterior.faults import Fault, Faults
+from jaxobj.posterior.networks.linear_model import LinearModel, on_linear_model
+from jaxobj.posterior.networks.minimizers import minimizers
+from jaxobj.posterior.networks.system import System
 
 
 def linearized(
@@ -69,8 +70,8 @@ def linearized(
     """
     params = params_of(params)
     task = Task(objective, params, data, sample_weight)
-    settings = Settings(key, num_samples, batch_size, max_iterations, progress)
-    mean, samples, effective = on_linear_model(_draw, task, settings)
+    options = num_samples, batch_size, max_iterations, progress
+    mean, samples, effective = on_linear_model(_draw, task, key, *options)
     return LinearizedPosterior(params, merged(mean, params), merged(samples, params), effective)
 
 
@@ -121,18 +122,17 @@ class LinearizedPosterior(Value):
         )
 
 
-def _draw(model: LinearModel) -> tuple[Any, dict[Fault, Array]]:
+def _draw(model: LinearModel) -> tuple[Any, Faults]:
     """The mode, the draws, and the effective number of parameters."""
-    mode, found_mode = Perturbed(model, model.system(model.start, 1.0, 1.0)).newton(model.start)
-    system = model.system(mode, 1.0, 1.0)
-    shares, counted = model.effective_parameters(system, mode)
-    standard, noise = model.noise(mode, 1)
-    perturbed = Perturbed(model, system, noise + xp.sqrt(system.precision)[None] * standard)
-    draws, found = perturbed.newton(perturbed.lbfgs(xp.broadcast_to(mode.steps, noise.shape)))
+    mode, found_mode = minimizers(System(model, model.start), model.start)
+    system = System(model, mode)
+    shares, counted = system.effective_parameters(mode)
+    standard, noise = model.noise(mode, stream=1)
+    pull = system.scale * noise + system.prior_curvature(standard)
+    draws, found = minimizers(system, xp.broadcast_to(mode, pull.shape), pull)
     model.bar.close(xp.zeros_like(found, int), shares.sum())
-    mean, samples = model.anchor + mode.steps[0], model.anchor[None] + draws.steps
     unravel = model.problem.flat.layout.unravel
-    result = unravel(mean), unravel(samples), shares.sum()
+    result = unravel(model.anchor + mode[0]), unravel(model.anchor[None] + draws), shares.sum()
     return result, {Fault.UNSOLVED: ~(found_mode & counted & found)}
 
 

@@ -17,7 +17,7 @@ from jaxobj._core.arrays import is_float, promote
 from jaxobj._core.checks import NON_NEGATIVE
 from jaxobj._core.derivatives import jacobian
 from jaxobj._core.programs import flow
-from jaxobj._core.reduction import as_weights, total_weight, weighted_sum
+from jaxobj._core.reduction import as_weights, weighted_sum
 from jaxobj._core.rows import model_couples_rows, rows_of
 from jaxobj._core.trees import trainable
 from jaxobj._core.types import Shape
@@ -33,15 +33,15 @@ BATCH = 512  # rows: enough for matrix products to run at full speed
 _CHECKED_ROWS = 64
 
 
-class Shapes(NamedTuple):
-    """What is known of a model before it runs."""
+class LinearLikelihood(NamedTuple):
+    """What is known of a model before it runs. The methods take the objective with its data."""
 
     observations: Shape
     batch_size: int
     moving: tuple[bool, ...]  # for each leaf of the distribution, whether the parameters reach it
 
     @classmethod
-    def of(cls, flat: FlatObjective, x: Array, batch_size: int) -> "Shapes":
+    def of(cls, flat: FlatObjective, x: Array, batch_size: int) -> "LinearLikelihood":
         """It also refuses a model that has no Fisher matrix."""
 
         def outputs(x: Array) -> tuple[list[Array], Array]:
@@ -61,106 +61,89 @@ class Shapes(NamedTuple):
         moving = tuple(is_float(x) and flag for x, flag in zip(leaves, reached, strict=False))
         return cls(shape, even_part(shape[0], batch_size), moving)
 
-
-class LinearLikelihood:
-    """The likelihood of the model made linear about the initial parameters."""
-
-    def __init__(self, flat: FlatObjective, shapes: Shapes) -> None:
-        self.flat, self.shapes = flat, shapes
-        self.anchor = flat.layout.ravel(trainable(flat.initial_params))
-        self.weights = as_weights(flat.weights, shapes.observations)
-
-    def num_data(self) -> Array:
-        """The total weight of the observations."""
-        return total_weight(jnp.zeros(self.shapes.observations, self.anchor.dtype), self.weights)
-
-    def couples_rows(self) -> Array:
+    def couples_rows(self, flat: FlatObjective) -> Array:
         """Whether a row's distribution depends on the other rows of its batch."""
 
         def outputs(x: Array, *data: Any) -> list[Array]:
-            q = _distribution(self.flat._replace(data=data), x)
+            q = _distribution(flat._replace(data=data), x)
             log_probs = q.log_prob(data[-1])
             leaves = filter(is_float, jax.tree.leaves(q.aligned(rank=log_probs.ndim)))
             # A parameter that all rows share is compared too, since it may be their mean.
             rows = (jnp.broadcast_to(x, (len(log_probs), *x.shape[1:])) for x in leaves)
             return [log_probs, *rows]
 
-        return model_couples_rows(outputs, self.anchor, self.flat.data, self.weights, _CHECKED_ROWS)
+        weights = as_weights(flat.weights, self.observations)
+        return model_couples_rows(outputs, _anchor(flat), flat.data, weights, _CHECKED_ROWS)
 
-    def evaluate(self, steps: Array) -> tuple[Array, Array]:
+    def evaluate(self, flat: FlatObjective, steps: Array) -> tuple[Array, Array]:
         """The negative log-likelihood at each step, and its gradient."""
 
-        def at(batch: _Batch, step: Array) -> tuple[Array, Array]:
+        def at(batch: Batch, step: Array) -> tuple[Array, Array]:
             value, gradient = jax.value_and_grad(batch.nll)(batch.push(step))
             return value.astype(step.dtype), batch.pull(gradient)
 
-        return self._total(lambda batch, _: jax.vmap(functools.partial(at, batch))(steps))
+        return self.total(flat, lambda batch, _: jax.vmap(functools.partial(at, batch))(steps))
 
-    def fisher(self, steps: Array, vectors: Array) -> Array:
+    def fisher(self, flat: FlatObjective, steps: Array, vectors: Array) -> Array:
         """Each vector times the Fisher matrix at its own step, or at the only one."""
         at, axis = (steps[0], None) if len(steps) == 1 else (steps, 0)
-        return self._total(lambda batch, _: jax.vmap(batch.fisher, (axis, 0))(at, vectors))
+        return self.total(flat, lambda batch, _: jax.vmap(batch.fisher, (axis, 0))(at, vectors))
 
-    def noise(self, step: Array, key: Array, stream: Array, count: int) -> tuple[Array, Array]:
+    def noise(
+        self, flat: FlatObjective, step: Array, key: Array, stream: Array, count: int
+    ) -> tuple[Array, Array]:
         """`count` standard normal vectors, and as many whose covariance is the Fisher matrix."""
         own, key = jax.random.split(jax.random.fold_in(key, stream))
 
-        def of_batch(batch: _Batch, index: Array) -> Array:
+        def of_batch(batch: Batch, index: Array) -> Array:
             def draw(key: Array) -> Array:
                 return batch.noise(step, functools.partial(jax.random.normal, key))
 
             return jax.vmap(draw)(jax.random.split(jax.random.fold_in(key, index), count))
 
         standard = jax.random.normal(own, (count, *step.shape), step.dtype)
-        return standard, self._total(of_batch)
+        return standard, self.total(flat, of_batch)
 
-    def sum(self, function: Callable[[Any, Array], Array], step: Array) -> Array:
-        """The weighted sum of `function(distribution, observations)` at a step."""
-
-        def of_batch(batch: _Batch, _: Array) -> Array:
-            values = function(batch.distribution(batch.push(step)), batch.data[-1])
-            return weighted_sum(values, batch.weights)
-
-        return self._total(of_batch)
-
-    def diagonal(self, key: Array) -> Array:
+    def diagonal(self, flat: FlatObjective, key: Array) -> Array:
         """The Fisher matrix's diagonal, from one draw for each row.
 
         Random signs make it exact where a row has one observation, with one parameter that moves.
         """
-        size = self.shapes.batch_size
+        size = self.batch_size
 
-        def of_batch(batch: _Batch, index: Array) -> Array:
+        def of_batch(batch: Batch, index: Array) -> Array:
             def of_row(row: Array, key: Array) -> Array:
                 data, weights = rows_of((batch.data, batch.weights), size, row[None])
-                one = _Batch(self, self.flat._replace(data=data, weights=weights))
+                one = Batch(flat._replace(data=data, weights=weights), self.moving)
                 signs = functools.partial(jax.random.rademacher, key)
-                return one.noise(jnp.zeros_like(self.anchor), signs)
+                return one.noise(jnp.zeros_like(_anchor(flat)), signs)
 
             keys = jax.random.split(jax.random.fold_in(key, index), size)
             return jnp.square(jax.vmap(of_row)(jnp.arange(size), keys)).sum(0)
 
-        return self._total(of_batch)
+        return self.total(flat, of_batch)
 
-    def _total(self, function: Callable[["_Batch", Array], Any]) -> Any:
+    def total(self, flat: FlatObjective, function: Callable[["Batch", Array], Any]) -> Any:
+        """The sum of `function(batch, its number)`."""
+
         def of_batch(rows: FlatObjective, index: Array) -> Any:
-            return function(_Batch(self, rows), index)
+            return function(Batch(rows, self.moving), index)
 
-        return sum_over_batches(of_batch, self.flat, *self.shapes[:2])
+        return sum_over_batches(of_batch, flat, self.observations, self.batch_size)
 
 
-class _Batch:
+class Batch:
     """The linearised model on some rows. A `change` lists those of its outputs that move."""
 
-    def __init__(self, whole: LinearLikelihood, rows: FlatObjective) -> None:
+    def __init__(self, rows: FlatObjective, moving: tuple[bool, ...]) -> None:
         assert rows.weights is not None
-        self.data, self.weights, self._moving = rows.data, rows.weights, whole.shapes.moving
+        self.data, self.weights, self._moving = rows.data, rows.weights, moving
 
         def outputs(x: Array) -> tuple[list[Array], Any]:
             q = _distribution(rows, x)
             return [*itertools.compress(jax.tree.leaves(q), self._moving)], q
 
-        _, self.push, self.pull, self._q = jacobian(outputs, whole.anchor, has_aux=True)
+        _, self.push, self.pull, self._q = jacobian(outputs, _anchor(rows), has_aux=True)
 
     def distribution(self, change: list[Array]) -> Any:
         rest = iter(change)
@@ -183,6 +166,10 @@ class _Batch:
     def noise(self, step: Array, draw: Noise) -> Array:
         weights = NON_NEGATIVE.or_nan(self.weights.astype(step.dtype))
         return self.pull(fisher_noise(self.distribution, self.push(step), weights, draw))
+
+
+def _anchor(flat: FlatObjective) -> Array:
+    return flat.layout.ravel(trainable(flat.initial_params))
 
 
 def _distribution(flat: FlatObjective, x: Array) -> Any:

@@ -1,7 +1,6 @@
 """The scales of the prior and of the noise that maximise a linearised model's evidence."""
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import jax
@@ -9,18 +8,21 @@ import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import keystr
 
+from jaxobj._core.reduction import weighted_sum
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._solver.backend import ZERO, Array, while_loop, xp
 from jaxobj._solver.entry import Task
+from jaxobj._solver.flat import FlatObjective
 from jaxobj._solver.krylov import positive
 from jaxobj.distributions.independent import Independent
 from jaxobj.distributions.normal import Normal
 from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.networks.faults import Fault
-from jaxobj.posterior.networks.likelihood import LinearLikelihood
-from jaxobj.posterior.networks.linear_model import LinearModel, Point, Settings, on_linear_model
-from jaxobj.posterior.networks.minimizers import Perturbed
+from jaxobj.posterior.faults import Fault, Faults
+from jaxobj.posterior.networks.likelihood import Batch, LinearLikelihood
+from jaxobj.posterior.networks.linear_model import LinearModel, on_linear_model
+from jaxobj.posterior.networks.minimizers import minimizers
+from jaxobj.posterior.networks.system import System
 from jaxobj.priors.prior import Prior
 
 _MOST_ROUNDS = 40
@@ -60,8 +62,10 @@ def tune_prior(
         >>> print(f"{tune_prior(objective, 0.0, [1.0], [5.0], key=jax.random.key(0)).scale:.1f}")
         4.0
     """
-    settings = Settings(key, num_samples, batch_size, max_iterations, progress)
-    return _tuned(Task(objective, params_of(params), data, sample_weight), settings, noisy=False)[0]
+    task = Task(objective, params_of(params), data, sample_weight)
+    options = num_samples, batch_size, max_iterations, progress
+    factor, _ = on_linear_model(_search, task, key, *options)
+    return task.objective.prior.sharpened(factor)
 
 
 def tune_prior_and_noise(
@@ -92,12 +96,9 @@ def tune_prior_and_noise(
         >>> print(f"{prior.scale:.1f} {noise:.1f}")
         4.0 3.0
     """
-    settings = Settings(key, num_samples, batch_size, max_iterations, progress)
-    return _tuned(Task(objective, params_of(params), data, sample_weight), settings, noisy=True)
-
-
-def _tuned(task: Task, settings: Settings, noisy: bool) -> tuple[Prior, Array]:
-    factor, noise = on_linear_model(functools.partial(_search, noisy=noisy), task, settings)
+    task = Task(objective, params_of(params), data, sample_weight)
+    options = num_samples, batch_size, max_iterations, progress
+    factor, noise = on_linear_model(functools.partial(_search, noisy=True), task, key, *options)
     return task.objective.prior.sharpened(factor), noise
 
 
@@ -106,13 +107,13 @@ class _Round(NamedTuple):
     weight: Array  # the factor on the likelihood: 1/noise²
     imbalance: Array
     step: Array
-    mode: Point
+    mode: Array
     effective: Array
     solved: Array
     number: Array
 
 
-def _search(model: LinearModel, noisy: bool) -> tuple[tuple[Array, Array], dict[Fault, Array]]:
+def _search(model: LinearModel, noisy: bool = False) -> tuple[tuple[Array, Array], Faults]:
     """MacKay's rule: at the best scale, the mode's squared length in units of that scale is γ.
 
     γ is the effective number of parameters among those that the prior covers. At the best noise,
@@ -122,18 +123,18 @@ def _search(model: LinearModel, noisy: bool) -> tuple[tuple[Array, Array], dict[
 
     def best_weight(step: Array, effective: Array | float) -> Array:
         if not noisy:
-            return xp.ones_like(model.num_data)
-        squares, entries = model.call(_squared_residuals, step)
+            return xp.ones_like(step[0])
+        squares, entries = model.problem.call(_squared_residuals, step, likelihood=model.likelihood)
         return (entries - effective) / squares
 
     def advance(old: _Round) -> _Round:
         log_ratio = old.log_ratio + old.step
-        system = model.system(old.mode, old.weight * xp.exp(log_ratio), old.weight)
-        mode, arrived = Perturbed(model, system).newton(old.mode)
-        shares, solved = model.effective_parameters(system, mode)
-        effective = xp.where(model.flat, 0, shares).sum()
-        weight = best_weight(mode.steps[0], shares.sum())
-        length = (model.precision * xp.square(mode.steps[0] - model.center)).sum()
+        system = System(model, old.mode, old.weight * xp.exp(log_ratio), old.weight)
+        mode, arrived = minimizers(system, old.mode)
+        shares, solved = system.effective_parameters(mode)
+        effective = xp.where(model.has_prior, shares, 0).sum()
+        weight = best_weight(mode[0], shares.sum())
+        length = (model.precision * xp.square(mode[0] - model.center)).sum()
         imbalance = xp.log(effective / (weight * length)) - log_ratio
         # MacKay's own step is the imbalance. It falls short, and a secant shows by how much.
         stretch = xp.where(old.number == 0, 1, old.step / (old.imbalance - imbalance))
@@ -149,10 +150,10 @@ def _search(model: LinearModel, noisy: bool) -> tuple[tuple[Array, Array], dict[
         going = (abs(state.step) > _SETTLED) & state.solved & ~silenced(state)
         return (state.number == 0) | (going & (state.number < _MOST_ROUNDS))
 
-    diagonal = xp.square(model.noise(model.start, 0)[1]).mean(0)
-    trace = xp.where(model.flat, 0, diagonal / positive(model.precision)).sum()
+    diagonal = xp.square(model.noise(model.start, stream=0)[1]).mean(0)
+    trace = xp.where(model.has_prior, diagonal / positive(model.precision), 0).sum()
     start, zero = xp.log(xp.maximum(trace / _WIDEST_START, 1)), xp.zeros_like(trace)
-    weight = best_weight(xp.where(model.flat, 0, model.center), 0.0)
+    weight = best_weight(xp.where(model.has_prior, model.center, 0), 0.0)
     first = _Round(start, weight, zero, zero, model.start, zero, np.True_, ZERO)
     last = while_loop(unfinished, advance, first)
     model.bar.close(xp.zeros_like(last.number), last.effective)
@@ -164,15 +165,14 @@ def _search(model: LinearModel, noisy: bool) -> tuple[tuple[Array, Array], dict[
     return (last.weight * xp.exp(last.log_ratio + last.step), last.weight**-0.5), faults
 
 
-def _squared_residuals(likelihood: LinearLikelihood, step: Array) -> tuple[Array, Array]:
+def _squared_residuals(flat: FlatObjective, step: Array, *, likelihood: LinearLikelihood) -> Array:
     """Their weighted sum, in units of the model's scale, and the weighted number of its terms."""
-    entries = []
 
-    def squares(q: Any, y: Array) -> Array:
-        event = q.event_shape
+    def of_batch(batch: Batch, _: Array) -> Array:
+        q = batch.distribution(batch.push(step))
         while isinstance(q, Independent):
             q = q.q
-        pairs = zip(jax.tree.leaves_with_path(q), likelihood.shapes.moving, strict=True)
+        pairs = zip(jax.tree.leaves_with_path(q), likelihood.moving, strict=True)
         moving = [keystr(path) for (path, _), moves in pairs if moves]
         if type(q) is not Normal or moving != [".loc"]:
             raise TypeError(
@@ -180,8 +180,9 @@ def _squared_residuals(likelihood: LinearLikelihood, step: Array) -> tuple[Array
                 "Independent, with a scale that does not depend on the parameters. For any other "
                 "likelihood use tune_prior."
             )
-        entries.append(math.prod(event))
-        y, loc, scale = jnp.broadcast_arrays(y.astype(step.dtype), q.loc, q.scale)
-        return jnp.square((y - loc) / scale).sum(tuple(range(-len(event), 0)))
+        y, loc, scale = jnp.broadcast_arrays(batch.data[-1].astype(step.dtype), q.loc, q.scale)
+        squares = jnp.square((y - loc) / scale).reshape(*batch.weights.shape, -1)
+        terms = squares, jnp.ones_like(squares)
+        return jnp.stack([weighted_sum(x.sum(-1), batch.weights) for x in terms]).astype(step.dtype)
 
-    return likelihood.sum(squares, step).astype(step.dtype), entries[0] * likelihood.num_data()
+    return likelihood.total(flat, of_batch)
