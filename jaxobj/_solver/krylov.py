@@ -82,18 +82,23 @@ def equilibrate(product: Product, estimate: Array, seed: Array) -> Array:
         rows = map_rows(product, signs / scale) / scale
         size = abs(rows).max(0)
         norms = size * xp.sqrt(xp.square(rows / positive(size)[None]).mean(0))
-        error = abs(xp.log(norms))
         # A change within the probes' own scatter may be noise, so only a part of it is taken.
-        factor = xp.where((old > 0) & (error < _SCATTER), norms**0.3, norms)
-        again = ((norms > 0) & (error > 3 * _SCATTER)).any() | (~estimate.any() & (index == 0))
+        factor = xp.where((old > 0) & (abs(xp.log(norms)) < _SCATTER), norms**0.3, norms)
+        # One round corrects a factor that all rows share.
+        again = ((norms > 0) & (abs(xp.log(norms / _typical(norms))) > 3 * _SCATTER)).any()
         return positive(old) * factor, index + 1, again
 
     first = estimate, ZERO, np.True_
     found = while_loop(lambda state: state[2] & (state[1] < _MOST_ROUNDS), refine, first)[0]
     # The probes' scatter would spread out clustered eigenvalues, so similar rows share one scale.
-    logs = xp.log(positive(found))
-    typical = logs.sum() / xp.maximum((found > 0).sum(), 1).astype(logs.dtype)
-    return xp.where((found > 0) & (abs(logs - typical) < 1.5 * _SCATTER), xp.exp(typical), found)
+    typical = _typical(found)
+    return xp.where(abs(xp.log(found / typical)) < 1.5 * _SCATTER, typical, found)
+
+
+def _typical(sizes: Array) -> Array:
+    """The geometric mean of those that are not 0."""
+    count = xp.maximum((sizes > 0).sum(), 1).astype(sizes.dtype)
+    return xp.exp(xp.log(positive(sizes)).sum() / count)
 
 
 def positive(diagonal: Array) -> Array:

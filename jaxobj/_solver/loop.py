@@ -9,7 +9,7 @@ from jaxobj._solver.backend import ZERO, Array, first_that_holds, select, when, 
 from jaxobj._solver.curvature import Curvature
 from jaxobj._solver.problem import Point, Problem
 from jaxobj._solver.quadratic import Dense, Quadratic
-from jaxobj._solver.stationarity import SIGNIFICANT, Assessment, assess, value_roundoff
+from jaxobj._solver.stationarity import SIGNIFICANT, Assessment, assess
 from jaxobj._solver.status import RUNNING, Status
 
 _ROUGH_STEPS = 4  # Steps on a first matrix that was estimated from some of the rows.
@@ -36,7 +36,7 @@ class Method(Protocol):
         """Steps until a new measurement is worth its cost. Returns how many steps that took."""
         ...
 
-    def review(self, old: Point, new: Point, state: Any, quadratic: Quadratic) -> tuple[Array, Any]:
+    def review(self, point: Point, state: Any, quadratic: Quadratic) -> tuple[Array, Any]:
         """Whether the last steps must be undone, given the curvature where they led."""
         ...
 
@@ -95,20 +95,18 @@ def descend(
             lambda: old.quadratic.measured(curvature, loop.point, loop.is_rough, steps),
             old.quadratic,
         )
-        undo, state = method.review(old.point, loop.point, loop.state, stored)
+        undo, state = method.review(loop.point, loop.state, stored)
         point, stored = select(undo, (old.point, old.quadratic), (loop.point, stored))
         quadratic = stored.with_product(lambda: curvature.product(point.x))
         found = assess(problem, point, quadratic, tol)
         bar.report(steps, found.residual)
 
-        roundoff = coarseness * value_roundoff(problem, point, quadratic.diagonal)
-        record = _updated(loop.record, problem, point, found, roundoff, steps)
-        record = select(undo, record._replace(steps=steps), record)
+        record = _updated(loop.record, problem, point, found, coarseness, steps)
         stationary_checks = xp.where(found.is_stationary, loop.stationary_checks + 1, 0)
         is_stalled = steps - record.steps > xp.maximum(method.patience, steps // 4)
         is_stalled |= (stationary_checks > _MOST_POLISHING) & method.polishes
         is_last = (steps >= max_steps) | quadratic.gives_up(problem, point)
-        is_polished = found.step_is_negligible | (record.idle_checks >= _IDLE_CHECKS)
+        is_polished = found.is_polished | (record.idle_checks >= _IDLE_CHECKS)
         is_polished |= is_stalled | is_last | (not method.polishes)
         is_finite = point.finite & xp.isfinite(problem.total(point)) & quadratic.is_finite
         outcomes = {
@@ -124,7 +122,7 @@ def descend(
         budget = xp.where(status == RUNNING, max_steps - steps, 0)
         budget = xp.where(loop.is_rough, xp.minimum(budget, _ROUGH_STEPS), budget)
         new, state, taken = method.advance(point, state, quadratic, found, budget)
-        is_due = ~stored.can_serve_again(point, new, loop.is_due & ~loop.is_rough)
+        is_due = loop.is_rough | ~stored.can_serve_again(point, new, is_fresh=loop.is_due)
         stop = Stop(point, stored, found, steps + taken, status)
         return _Loop(stop, new, state, record, np.False_, is_due, stationary_checks)
 
@@ -138,11 +136,11 @@ def descend(
 
 
 def _updated(
-    old: _Record, problem: Problem, point: Point, found: Assessment, roundoff: Array, steps: Array
+    old: _Record, problem: Problem, point: Point, found: Assessment, coarseness: Array, steps: Array
 ) -> _Record:
     """Progress is a lower value, then half the residual, and at last a smaller decrement."""
     value = problem.total(point)
-    is_lower = value < old.value - SIGNIFICANT * roundoff
+    is_lower = value < old.value - SIGNIFICANT * coarseness * found.value_roundoff
     matters = found.decrement > problem.eps * problem.negligible
     is_polished = matters & (found.decrement < _SHRINKING * old.decrement)
     is_nearer = xp.where(found.is_stationary, is_polished, found.residual < 0.5 * old.residual)

@@ -20,12 +20,8 @@ _LEAST_GAIN = 1e-4  # Armijo's share of the predicted fall that a step must achi
 _EXACT_GAIN = 0.05  # A fall within this share of the predicted one shows that no damping is needed.
 _FULL_RELIEF = 1e-3  # The least factor on the damping after one step.
 _SPARE_TRIALS = 10  # Rejected steps in one run, after which the curvature is measured again.
-_ERASED, _LEVEL = (
-    1e-4,
-    0.1,
-)  # A step that leaves these shares of a parameter's curvature and gradient
-# has reached a plateau.
-_SHORT_STEP_DAMPING = 1e6  # A step with more damping was no jump, and is never undone.
+_ERASED = 1e-4  # A step that leaves this share of a parameter's curvature has reached a plateau.
+_MOST_UNDONE = 10  # No shorter step avoids a curvature that drops at an edge, as Huber's does.
 _LINEAR = 0.01  # A curvature below this share of g²/f says nothing of how far a step may go.
 
 
@@ -36,6 +32,7 @@ class Damping(NamedTuple):
     last_scale: Array  # the curvature before the last run of steps,
     last_amount: Array  # the damping then,
     was_stationary: Array = np.False_  # and whether that point was stationary
+    undone: Array = ZERO  # how many runs were taken back
 
 
 class _Trials(NamedTuple):
@@ -53,8 +50,8 @@ class Newton:
     polishes = True
     patience = 50
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem = problem
+    def __init__(self, problem: Problem, tol: Array) -> None:
+        self.problem, self.tol = problem, tol
 
     def init(self, point: Point) -> Damping:
         amount, growth = (xp.full_like(point.value, x) for x in (FIRST_DAMPING, 2))
@@ -75,12 +72,14 @@ class Newton:
             lambda trials: self._try_step(trials, quadratic, scale, found),
             _Trials(point, matrix, amount, state.growth, np.int32(wanted)),
         )
-        state = Damping(last.amount, last.growth, scale, own_scale, amount, found.is_stationary)
-        return last.point, state, last.steps
+        before = own_scale, amount, found.is_stationary
+        return (
+            last.point,
+            Damping(last.amount, last.growth, scale, *before, state.undone),
+            last.steps,
+        )
 
-    def review(
-        self, old: Point, new: Point, state: Damping, quadratic: Quadratic
-    ) -> tuple[Array, Damping]:
+    def review(self, point: Point, state: Damping, quadratic: Quadratic) -> tuple[Array, Damping]:
         """A step that all but erases a parameter's influence has jumped onto a plateau.
 
         No gradient leads back from there. At a kink or a bound that may be just what is wanted.
@@ -89,12 +88,12 @@ class Newton:
         scale, undo = quadratic.damping_scale, state.last_scale.any() & ~quadratic.is_finite
         if not quadratic.is_iterative and self.problem.region is None:
             least = _ERASED**quadratic.steps_per_measurement * state.last_scale
-            is_level = abs(new.gradient) <= _LEVEL * abs(old.gradient)
-            undo |= ((scale < least) & is_level).any()
-        undo &= state.last_amount < _SHORT_STEP_DAMPING
+            is_erased = (scale < least) & (scale >= _least_curvature(point))
+            undo |= is_erased.any() & (state.undone < _MOST_UNDONE)
         raised = state._replace(
             amount=10 * xp.maximum(state.amount, state.last_amount),
             scale=xp.where(scale < _ERASED * state.last_scale, 100 * state.scale, state.scale),
+            undone=state.undone + 1,
         )
         return undo, select(undo, raised, state)
 
@@ -113,20 +112,21 @@ class Newton:
         change = -point.gradient - shift * step if is_orthogonal else quadratic.product(step)
         predicted = (step * (point.gradient + change / 2)).sum()
         predicted += problem.l1_change(point.x, trial.x)
-        gain = value_change(problem, point, trial, diagonal) / predicted
+        gain = value_change(problem, point, trial, found) / predicted
         is_good = trial.finite & (predicted < 0) & (gain > _LEAST_GAIN)
 
         # Nielsen's rule: the better the quadratic predicted, the less damping it needs.
-        # With few parameters a step is cheap, and the damping falls slowly to avoid plateaus.
+        # It falls slowly after a rejected step, and with few parameters, where steps are cheap.
         best = 0.1 if problem.size < 10 else xp.clip(2 * abs(gain - 1), _FULL_RELIEF, 0.1)
-        best = xp.where(abs(gain - 1) < _EXACT_GAIN, best, 1 / 3)
+        best = xp.where((abs(gain - 1) < _EXACT_GAIN) & (old.growth == 2), best, 1 / 3)
         factor = xp.where(is_good, xp.maximum(1 - (2 * gain - 1) ** 3, best), old.growth)
         least = problem.least_damping * xp.where(diagonal > 0, diagonal / scale, 1).min()
 
         matrix = old.matrix
         if matrix is not None:
             matrix = select(is_good, matrix.updated(step, trial.gradient - point.gradient), matrix)
-        is_last = (abs(step) <= found.least_step).all() | (found.is_stationary & ~is_good)
+        is_last = (abs(step) <= self.tol * found.step_scale).all()
+        is_last |= found.is_stationary & ~is_good
         return _Trials(
             select(is_good, trial, point),
             matrix,

@@ -28,7 +28,8 @@ PARAMETERS_PER_GRADIENT = 5
 _OFF_DIAGONAL = 100  # Entries this many times a definite matrix's make the diagonal useless.
 _LEAST_SEEN = 0.01  # With less of the expected curvature, an update would be nearly singular.
 _NEAR = 0.01  # After a relative move this small, the last matrix is as good as a new one.
-_CUBIC = 0.06  # Along a step where the curvature fades as an exponential's does, this is 0.08.
+_STILL = 1e-6  # Moves this small do not add up, so it can serve more than twice.
+_CUBIC = 0.05  # Along a step where the curvature fades as an exponential's does, this is 0.08.
 
 
 class Quadratic(Value):
@@ -125,8 +126,9 @@ class Dense(Quadratic):
         return type(self)(curvature.matrix(point.x, rough))
 
     def can_serve_again(self, old: Point, new: Point, is_fresh: Array) -> Array:
-        is_near = self.diagonal * abs(new.x - old.x) <= _NEAR * self.abs_matvec(old.x)
-        return is_fresh & is_near.all() & (self.steps_per_measurement > 1)
+        move = self.diagonal * abs(new.x - old.x) / self.abs_matvec(old.x)
+        is_far = move > xp.where(is_fresh, _NEAR, _STILL)
+        return ~is_far.any() & self.diagonal.all() & (self.steps_per_measurement > 1)
 
     def product(self, v: Array) -> Array:
         return matvec(self.stored, v)

@@ -27,7 +27,7 @@ MAX_STEPS = 20_000
 
 _WORKING_SETS = 256, 1024  # The first one's factorisation costs about a gradient of a wide problem.
 _COSTLY_SIZE, _COSTLY_WORK = 256, 1e8  # Above these parameters and rows·parameters², try products,
-_TRIAL_STEPS, _TRIAL_PRODUCTS = 20, 100  # until they have cost as much as the matrices would.
+_TRIAL_STEPS, _TRIAL_PRODUCTS = 12, 100  # until they have cost as much as the matrices would.
 _CONVEX_STEPS = 200  # Newton's method on a convex objective seldom takes a quarter of these.
 
 
@@ -39,12 +39,12 @@ class Solver:
         problem: Problem,
         max_steps: Array = MAX_STEPS,
         tol: Array | None = None,
-        method: Callable[[Problem], Method] = Newton,
+        method: Callable[[Problem, Array], Method] = Newton,
         progress: bool = False,
     ) -> None:
         self.problem, self.bar = problem, Progress(progress, "residual", None)
         self.tol = xp.full_like(problem.start[0], problem.default_tol if tol is None else tol)
-        self.max_steps, self.method = xp.int32(max_steps), method(problem)
+        self.max_steps, self.method = xp.int32(max_steps), method(problem, self.tol)
 
     def solve(self, start: Array) -> Report:
         """The verdict of the first stage that converges, or else of the last."""

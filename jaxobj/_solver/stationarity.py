@@ -19,7 +19,7 @@ SUM_ROUNDOFF, GRADIENT_ROUNDOFF = 8, 4
 SIGNIFICANT = 10
 """A change of this many times its roundoff is real."""
 
-_LENGTH_ACCURACY = 0.01  # An assessment needs only the length of the step.
+_LENGTH_ACCURACY = 0.1  # An assessment needs only the length of the step.
 _SHORT_POWER = 0.6  # After a step below tol to this power, Newton's next would be below tol.
 _DAMPED = 0.9  # If damping is this share of the curvature, the minimiser may be any distance away.
 
@@ -28,19 +28,20 @@ class Assessment(NamedTuple):
     """What the curvature says about a point. The last four matter only if it is stationary."""
 
     gradient_scale: Array  # what a relative error of 1 could make of each entry of the gradient
-    least_step: Array  # for each coordinate, the shortest step that is worth taking
+    step_scale: Array  # the move in each coordinate that would change its gradient by as much
+    value_roundoff: Array
     residual: Array
     is_stationary: Array  # The residual is within tol.
     step: Array  # the undamped Newton step
     decrement: Array  # twice the fall in value that it promises
-    step_is_negligible: Array
+    is_polished: Array  # The step is not worth taking.
     is_located: Array  # The step is short, or it follows nothing but roundoff.
 
     @classmethod
     def unknown(cls, x: Array) -> "Assessment":
         """What a loop holds before its first."""
         worst, no = xp.full_like(x[0], np.inf), np.False_
-        return cls(x, x, worst, no, x, worst, no, no)
+        return cls(x, x, worst, worst, no, x, worst, no, no)
 
 
 def assess(problem: Problem, point: Point, quadratic: Quadratic, tol: Array) -> Assessment:
@@ -76,14 +77,12 @@ def assess(problem: Problem, point: Point, quadratic: Quadratic, tol: Array) -> 
     step_is_roundoff = decrement <= GRADIENT_ROUNDOFF * problem.eps * (abs(step) * noise).sum()
     is_located = (is_short.all() & ~is_damped) | step_is_roundoff
 
-    # Polishing by products is costly, so it ends sooner.
-    share = tol if quadratic.is_iterative else GRADIENT_ROUNDOFF * problem.eps
-    least = xp.maximum(tol * abs(point.x), share * scale / positive(diagonal))
-    is_polished = (abs(step) <= least).all()
-    is_polished |= (residual <= GRADIENT_ROUNDOFF * problem.eps) & quadratic.is_iterative
-    return Assessment(
-        scale, least, residual, residual <= tol, step, decrement, is_polished, is_located
-    )
+    step_scale, floor = scale / positive(diagonal), GRADIENT_ROUNDOFF * problem.eps
+    is_polished = (abs(step) <= xp.maximum(tol * abs(point.x), floor * step_scale)).all()
+    if quadratic.is_iterative:  # Polishing by products is costly, so it ends sooner.
+        is_polished |= (residual <= floor) | (abs(step) <= tol * step_scale).all()
+    scales = scale, step_scale, value_roundoff(problem, point, diagonal)
+    return Assessment(*scales, residual, residual <= tol, step, decrement, is_polished, is_located)
 
 
 def attainable(problem: Problem, accuracy: Array, residual: Array) -> Array:
@@ -117,14 +116,13 @@ def value_roundoff(problem: Problem, point: Point, diagonal: Array) -> Array:
     return SUM_ROUNDOFF * problem.eps * terms + problem.negligible
 
 
-def value_change(problem: Problem, old: Point, new: Point, diagonal: Array) -> Array:
+def value_change(problem: Problem, old: Point, new: Point, found: Assessment) -> Array:
     """The objective's change. Near a minimum the gradients give it better than the values do."""
-    step, scale = new.x - old.x, xp.sqrt(diagonal)
-    by_values = new.value - old.value
+    step, by_values = new.x - old.x, new.value - old.value
     by_gradients = 0.5 * ((old.gradient + new.gradient) * step).sum()
-    is_short = norm(scale * step) < problem.eps**0.5 * norm(scale * old.x)
-    roundoff = GRADIENT_ROUNDOFF * value_roundoff(problem, old, diagonal)
-    use_gradients = xp.isfinite(by_values) & (
-        is_short | (abs(by_values - by_gradients) <= roundoff)
-    )
-    return xp.where(use_gradients, by_gradients, by_values) + problem.l1_change(old.x, new.x)
+    # Terms that cancel inside the objective give it more roundoff than its size shows. Over a short
+    # step nothing else can explain a difference.
+    is_short = (abs(step) <= problem.eps**0.5 * found.step_scale).all()
+    allowed = found.value_roundoff * xp.where(is_short, problem.eps**-0.5, GRADIENT_ROUNDOFF)
+    agree = abs(by_values - by_gradients) <= allowed
+    return xp.where(agree, by_gradients, by_values) + problem.l1_change(old.x, new.x)

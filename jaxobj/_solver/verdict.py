@@ -54,6 +54,7 @@ def is_certain(at: Inspection) -> Array:
 
     Solving H·z = v for a random v gives ‖z‖ ≥ |v's part along the weakest direction| / λ, which
     bounds the least eigenvalue λ. The gradient and its roundoff, over λ, then bound the error.
+    It must be small beside each coordinate itself: on a plateau any absolute error looks harmless.
     """
     if not at.is_float64:  # The bound is too coarse ever to pass.
         return np.False_
@@ -141,7 +142,7 @@ def ill_conditioned(at: Inspection) -> Finding:
     A stalled fit ends so too, if it is in a valley that roundoff hides, or where rounding the
     parameters changes the value, as it does once a mixture's scale has collapsed.
     """
-    rounding = at.problem.eps * norm(at.point.x * xp.sqrt(at.quadratic.diagonal))
+    rounding = (at.problem.eps * abs(at.point.x) * xp.sqrt(at.quadratic.diagonal)).max()
     is_too_sharp = rounding > ACCURACY * xp.sqrt(abs(at.point.value))
     explains_stall = _has_stalled(at) & (_is_in_hidden_valley(at) | is_too_sharp)
     holds = (at.is_stationary & ~_is_accurate(at)) | explains_stall

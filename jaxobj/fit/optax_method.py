@@ -26,7 +26,7 @@ class OptaxMethod:
     polishes = False
     patience = 1000
 
-    def __init__(self, optimizer: optax.GradientTransformation, problem: Problem) -> None:
+    def __init__(self, optimizer: optax.GradientTransformation, problem: Problem, _: Array) -> None:
         self.problem, self.optimizer = problem, optimizer
 
     def init(self, point: Point) -> optax.OptState:
@@ -51,11 +51,11 @@ class OptaxMethod:
         """Takes about as many steps as a check costs."""
         problem = self.problem
         steps = xp.int32(xp.minimum(budget, min(10 + problem.size // PARAMETERS_PER_GRADIENT, 100)))
-        fixed = quadratic.diagonal, problem.region, problem.negligible
+        fixed = found, problem.region, problem.negligible
         point, state = problem.run(self._take_steps, point, state, steps, *fixed)
         return problem.receive(point), state, steps
 
-    def review(self, old: Point, new: Point, state: Any, quadratic: Quadratic) -> tuple[Array, Any]:
+    def review(self, point: Point, state: Any, quadratic: Quadratic) -> tuple[Array, Any]:
         """An optimiser's steps are never taken back."""
         return np.False_, state
 
@@ -68,7 +68,7 @@ class OptaxMethod:
         point: Point,
         state: Any,
         steps: Array,
-        diagonal: Array,
+        found: Assessment,
         region: Region | None,
         negligible: Array,
     ) -> tuple[Point, Any]:
@@ -77,12 +77,12 @@ class OptaxMethod:
         return lax.fori_loop(
             np.int32(0),
             steps,
-            lambda _, old: self._step(problem, old[0], old[1], diagonal),
+            lambda _, old: self._step(problem, old[0], old[1], found),
             (point, state),
         )
 
     def _step(
-        self, problem: Problem, point: Point, state: Any, diagonal: Array
+        self, problem: Problem, point: Point, state: Any, found: Assessment
     ) -> tuple[Point, Any]:
         layout = problem.flat.layout
 
@@ -91,7 +91,7 @@ class OptaxMethod:
             x = layout.ravel(params)
             trial = problem.point(reached(lax.stop_gradient(x)))
             gradient = jnp.where(trial.x == x, problem.subgradient(trial), 0)
-            return with_slopes(value_change(problem, point, trial, diagonal), (x, gradient))
+            return with_slopes(value_change(problem, point, trial, found), (x, gradient))
 
         def reached(x: Array) -> Array:
             return problem.inside(jnp.where(blocked, point.x, x))

@@ -25,7 +25,7 @@ from jaxobj._solver.loop import Stop
 from jaxobj._solver.newton import FADING, FIRST_DAMPING
 from jaxobj._solver.problem import Point, Problem
 from jaxobj._solver.quadratic import Dense
-from jaxobj._solver.stationarity import SIGNIFICANT, Assessment, assess, value_roundoff
+from jaxobj._solver.stationarity import SIGNIFICANT, Assessment, assess
 from jaxobj._solver.status import RUNNING, Status
 from jaxobj._solver.verdict import Report, judge
 
@@ -73,8 +73,7 @@ def solve(problem: Problem, max_steps: Array, tol: Array, bar: Progress) -> Repo
         found = found._replace(residual=residual, is_stationary=residual <= tol)
         bar.report(old.steps, residual)
 
-        value = problem.total(model.point)
-        roundoff = value_roundoff(problem, model.point, quadratic.diagonal)
+        value, roundoff = problem.total(model.point), found.value_roundoff
         is_better = (value < old.best[0] - SIGNIFICANT * roundoff) | (residual < 0.5 * old.best[1])
         idle = xp.where(is_better, 0, old.idle_rounds + 1)
         outcomes = {
