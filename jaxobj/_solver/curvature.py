@@ -42,7 +42,7 @@ class Curvature(NamedTuple):
         block = self.problem.size if self.problem.is_small else self.block
         if block and self.problem.on_host:
             return lambda v: self.products(x, np.tile(v, (block, 1)))[0]
-        return self.problem.linear_map(curvature_product, x, fisher=self.fisher)
+        return self.problem.linear_map(_linear_map, x, fisher=self.fisher)
 
     def products(self, x: Array, vectors: Array) -> Array:
         """The curvature at `x` times each row of `vectors`."""
@@ -93,22 +93,9 @@ def fisher_is_kl(flat: FlatObjective, x: Array) -> bool:
     return has_kl(flat.distribution(x))
 
 
-def curvature_product(flat: FlatObjective, x: Array, *, fisher: bool) -> Product:
-    """Products with the curvature at `x`, as a pytree of what the forward pass stores."""
-    if not fisher:
-        return hessian_product(lambda step: flat.smooth(x + step), x)
-    shape = _shape(flat, x)
-    of_data, objective = _data_term(flat, x, shape, fisher), flat.objective
-    scale = _data_scale(flat, x, shape)
-    return hessian_product(
-        lambda step: scale * of_data(step) + objective.regularizer(flat.params(x + step)), x
-    )
-
-
 def hessian_product(function: Callable[[Array], Any], like: Array) -> Product:
     """Products with the Hessian of `function` at 0."""
-    gradient = jax.grad(lambda step: jnp.asarray(function(step), like.dtype))
-    return jax.linearize(gradient, jnp.zeros_like(like))[1]
+    return lambda v: jax.jvp(jax.grad(function), (jnp.zeros_like(like),), (v,))[1]
 
 
 def as_matrix(product: Product, like: Array, observations: int, basis: Array = None) -> Array:
@@ -131,11 +118,28 @@ def _in_blocks(product: Product, vectors: Array, observations: int) -> Array:
     return jnp.concatenate(lax.map(jax.checkpoint(jax.vmap(product)), padded))[:count]
 
 
+def _local(flat: FlatObjective, x: Array, fisher: bool) -> Callable[[Array], Array]:
+    """A function of a step from `x`, whose Hessian at 0 is the curvature."""
+    if not fisher:
+        return lambda step: flat.smooth(x + step)
+    shape = _shape(flat, x)
+    of_data, scale = _data_term(flat, x, shape, fisher), _data_scale(flat, x, shape)
+    return lambda step: scale * of_data(step) + _regularizer(flat, x + step)
+
+
+def _regularizer(flat: FlatObjective, x: Array) -> Array:
+    return jnp.asarray(flat.objective.regularizer(flat.params(x)), x.dtype)
+
+
+def _linear_map(flat: FlatObjective, x: Array, *, fisher: bool) -> Product:
+    return jax.linearize(jax.grad(_local(flat, x, fisher)), jnp.zeros_like(x))[1]
+
+
 def _products(
     flat: FlatObjective, x: Array, vectors: Array, *, fisher: bool, checkpoint: bool = False
 ) -> Array:
     def products() -> Array:
-        product = curvature_product(flat, x, fisher=fisher)
+        product = hessian_product(_local(flat, x, fisher), x)
         return _in_blocks(product, vectors, math.prod(_shape(flat, x)))
 
     return jax.checkpoint(products)() if checkpoint else products()
@@ -155,7 +159,7 @@ def _sum_of_products(
         return _in_blocks(product, vectors, math.prod(shape)), rows
 
     total, rows = sum_over_batches(of_batch, flat, whole, size, stride)
-    prior = hessian_product(lambda step: flat.objective.regularizer(flat.params(x + step)), x)
+    prior = hessian_product(lambda step: _regularizer(flat, x + step), x)
     scale = _data_scale(flat, x, whole) * whole[0] / rows.astype(x.dtype)
     return scale * total + jax.vmap(prior)(vectors)
 

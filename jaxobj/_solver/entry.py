@@ -22,7 +22,7 @@ from jaxobj._core.types import PyTree
 from jaxobj._kernels.platform import has_float64
 from jaxobj._solver.backend import Array, norm
 from jaxobj._solver.bounds import as_bounds
-from jaxobj._solver.flat import FlatObjective
+from jaxobj._solver.flat import FlatObjective, Layout
 from jaxobj._solver.problem import Point, Problem
 from jaxobj._solver.runner import exact_products
 from jaxobj._solver.stationarity import ACCURACY, STEP_SHARE, SUM_ROUNDOFF
@@ -119,8 +119,10 @@ def if_it_traces(make: Callable[[], Any]) -> Any:
 def _problem(task: Task, cast: Callable[[Any], Any] = lambda tree: tree) -> Problem:
     data = as_data(jax.tree.map(_aligned, task.data, is_leaf=_is_list), task.sample_weight)
     bounds = as_bounds(task.bounds, task.params)
-    *arguments, bounds = cast((task.objective, task.params, *data, task.hyper, bounds))
-    return Problem(FlatObjective.of(*arguments), bounds)
+    source, params, (data, weights), hyper, bounds = cast((*task[:2], data, task.hyper, bounds))
+    given = None if weights is None else data
+    flat = FlatObjective(source, params, data, weights, Layout(params), hyper, given)
+    return Problem(flat, bounds)
 
 
 def _is_list(node: Any) -> bool:

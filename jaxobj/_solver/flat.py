@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -53,37 +52,19 @@ class Layout:
 class FlatObjective(NamedTuple):
     """A pytree of all that an objective depends on, so that compiled functions can take it."""
 
-    make_objective: Callable[[Any], Objective]
-    hyper: Any
-    """The argument of `make_objective`, which the evidence varies."""
+    source: Any
+    """The objective, or a function that makes a MAP objective of `hyper`."""
     initial_params: PyTree
     data: tuple[Any, ...]
     weights: Array | None
     layout: Layout
-    is_log_joint: bool
-    given_data: tuple[Any, ...] | None
+    hyper: PyTree = None
+    given_data: tuple[Any, ...] | None = None
     """With weights, the data before any padding was replaced."""
-
-    @classmethod
-    def of(
-        cls,
-        objective: Any,
-        params: PyTree,
-        data: tuple[Any, ...],
-        weights: Array | None,
-        hyper: PyTree = None,
-    ) -> "FlatObjective":
-        """The flat form of an objective, or with `hyper` of the MAP `objective(hyper)`."""
-        layout, given = Layout(params), None if weights is None else data
-        if hyper is not None:
-            return cls(objective, hyper, params, data, weights, layout, True, given)
-        return cls(
-            _identity, objective, params, data, weights, layout, objective.is_log_joint, given
-        )
 
     @property
     def objective(self) -> Objective:
-        return self.make_objective(self.hyper)
+        return self.source if self.hyper is None else self.source(self.hyper)
 
     @property
     def rows(self) -> int:
@@ -121,7 +102,3 @@ class FlatObjective(NamedTuple):
         """The model's distribution, or `None` if the objective does not show one."""
         likelihood = self.objective.likelihood
         return likelihood and likelihood.distribution(self.params(x), self.data, {})
-
-
-def _identity(objective: Objective) -> Objective:
-    return objective

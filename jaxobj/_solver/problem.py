@@ -75,7 +75,8 @@ class Problem(Runner):
         """Does the work that needs the values, and not just the shapes, of the arguments."""
         self.region, self._constant = self.call_once(_region, self.start, self._bounds)
         self.start = self.inside(self.start)
-        if not self.flat.is_log_joint:  # That is in nats. Other units show only at the start.
+        is_in_nats = self.flat.hyper is not None or self.flat.source.is_log_joint
+        if not is_in_nats:  # Other units show only at the start.
             size = abs(stop_gradient(self.point(self.start).value))
             least = float(np.finfo(self.dtype).tiny) / self.eps
             self.negligible = xp.fmax(self.eps**3 * xp.fmin(size, 1), least)

@@ -44,7 +44,7 @@ class Runner:
 
     def _set(self, flat: FlatObjective) -> None:
         self.flat, self._inputs = flat, inputs_of(flat)
-        self._kind = jax.tree.structure((flat.make_objective, flat.hyper))
+        self._kind = jax.tree.structure((flat.source, flat.hyper))
 
     def program(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Program:
         """`function(flat, *arguments, **options)`, traced the first time that it is asked for."""

@@ -58,6 +58,33 @@ def test_a_huber_regression_on_raw_targets_is_stationary(unit):
     np.testing.assert_allclose(np.clip(y - x @ np.asarray(found.params), -1, 1) @ x, 0, atol=1e-6)
 
 
+@pytest.mark.parametrize("traced", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_huber_curve_with_a_small_scale_takes_few_steps(traced):
+    def solve(start):
+        objective = mle(lambda w, t: jaxobj.Huber(w[0] * t / (w[1] + t), 1e-3, delta=1.0))
+        return fit.minimize(objective, start, T, y, max_steps=300)
+
+    y = 10 * T / (0.7 + T) + 0.05 * NOISE
+    options = {"loss": "huber", "f_scale": 1e-3, "xtol": 1e-15, "ftol": 1e-15, "max_nfev": 10**5}
+    want = optimize.least_squares(lambda w: w[0] * T / (w[1] + T) - y, [10, 0.7], **options).x
+    found = (jax.jit(solve) if traced else solve)(np.array([3.0, 2.0]))
+    assert found.converged
+    np.testing.assert_allclose(found.params, want, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("x64")
+def test_a_step_across_the_edge_of_hubers_quadratic_zone_is_not_undone_for_ever():
+    for seed in range(6):
+        rng = np.random.default_rng(seed)
+        x = np.c_[np.ones(60), rng.normal(size=(60, 3))]
+        y = x[:, 1] + rng.normal(size=60)
+        objective = mle(lambda w, x: jaxobj.Huber(x @ w, 1e-3))
+        found = fit.minimize(objective, np.zeros(4), x, y, max_steps=400)
+        assert found.converged
+        pull = np.clip((y - x @ np.asarray(found.params)) / 1e-3, -1.345, 1.345)
+        np.testing.assert_allclose(pull @ x, 0, atol=1e-6)
+
+
 def test_a_product_of_parameters_is_fitted_though_its_hessian_is_far_from_definite():
     objective, y = squares(lambda w, t: w[0] * w[1] * t + w[2]), 2 * T + NOISE
     for start in np.random.default_rng(0).normal(size=(6, 3)):
@@ -75,6 +102,14 @@ FAILURES = {
     "far along a hyperbola": (
         Status.FLAT,
         (lambda w: (w[0] * w[1] - 1) ** 2 + w[0] ** 2 + 1, np.array([1e-10, 1e10])),
+    ),
+    "a factorisation with one column started at 0": (
+        Status.SADDLE,
+        (
+            lambda w, a: jnp.square(w[0] @ w[1].T - a).sum() + 0.1 * (w * w).sum(),
+            X[4:8].reshape(2, 4, 2) * np.array([[[1, 0]]]),
+            X[:4],
+        ),
     ),
     "a constant": (Status.FLAT, (lambda w, t: 0 * w.sum() + t.sum(), np.ones(2), T)),
     "separable data": (Status.FLAT, (LOGISTIC, np.zeros(4), X, X[:, 1] > X[:, 2])),
@@ -95,6 +130,13 @@ def test_a_failure_is_named_without_running_out_of_steps(name):
     status, arguments = FAILURES[name]
     with pytest.warns(fit.ConvergenceWarning):
         assert fit.minimize(*arguments, max_steps=400).status == status
+
+
+@pytest.mark.usefixtures("x64")
+@pytest.mark.parametrize("objective", [jnp.sum, lambda w: -w @ w, lambda w: w[0] ** 2 - w[1] ** 2])
+def test_an_objective_that_falls_for_ever_is_told_so(objective):
+    with pytest.warns(fit.ConvergenceWarning, match="unbounded below"):
+        fit.minimize(objective, np.array([1.0, 2.0]))
 
 
 def test_without_a_matrix_a_shift_of_the_intercepts_is_harmless_and_an_absent_class_is_not():

@@ -8,7 +8,7 @@ import pytest
 import jaxobj
 from jaxobj._core.pseudo_random import pseudo_random
 from jaxobj._solver.curvature import Curvature
-from jaxobj._solver.flat import FlatObjective
+from jaxobj._solver.flat import FlatObjective, Layout
 from jaxobj._solver.inspection import Inspection
 from jaxobj._solver.krylov import conjugate_gradients, equilibrate
 from jaxobj._solver.loop import Stop
@@ -85,7 +85,8 @@ MAP = jaxobj.map_objective(
 def test_a_wrapper_keeps_the_fisher_matrix(wrap, scale, diagonal):
     @jax.jit
     def matrix():
-        problem = Problem(FlatObjective.of(wrap(MAP), W, (jnp.asarray(X), jnp.asarray(Y)), None))
+        data = jnp.asarray(X), jnp.asarray(Y)
+        problem = Problem(FlatObjective(wrap(MAP), W, data, None, Layout(W)))
         return Curvature(problem, fisher=True).matrix(problem.start)
 
     jacobian = np.cos(X @ W)[:, None] * X
@@ -95,7 +96,7 @@ def test_a_wrapper_keeps_the_fisher_matrix(wrap, scale, diagonal):
 def verdict(x, features):
     """On ‖features·(x − 1)‖², as if the loop had stopped at x."""
     objective = as_objective(lambda x: jnp.square(features @ (x - 1)).sum(), "objective")
-    problem = Problem(FlatObjective.of(objective, x, (), None)).prepare()
+    problem = Problem(FlatObjective(objective, x, (), None, Layout(x))).prepare()
     point, matrix = problem.point(problem.start), Dense(2 * features.T @ features)
     found = assess(problem, point, matrix, 1e-9)
     stop = Stop(point, matrix, found, np.int32(0), np.int32(Status.CONVERGED))

@@ -90,13 +90,12 @@ def residual_pullback(flat: FlatObjective, x: Array) -> Callable[[Array], tuple[
 
 def relaxed(flat: FlatObjective, relaxation: Relaxation) -> FlatObjective:
     """The smooth objective that a relaxation makes of a kinked one."""
-    make = jax.tree_util.Partial(_RelaxedObjective, flat.make_objective)
-    return flat._replace(make_objective=make, hyper=(flat.hyper, relaxation))
+    return flat._replace(source=_RelaxedObjective(flat.objective, relaxation), hyper=None)
 
 
 class _RelaxedObjective(Objective):
-    def __init__(self, make: Callable[[Any], Objective], hyper: tuple[Any, Relaxation]) -> None:
-        self.inner, self.relaxation, self.has_aux = make(hyper[0]), hyper[1], False
+    def __init__(self, inner: Objective, relaxation: Relaxation) -> None:
+        self.inner, self.relaxation, self.has_aux = inner, relaxation, False
 
     def split(self, *arguments: Any, **options: Any) -> tuple[Terms, Any]:
         *each, coupling = self.relaxation
