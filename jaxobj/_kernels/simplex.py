@@ -101,7 +101,7 @@ class Logits(ClassWeights):
         return (rounded_here(moved.high - self.values) + moved.low) - offset.low
 
     def loss_gradient(self, target: Array, gap: Array, scale: Scale) -> Array:
-        return refined(self.normalized()[0] - target, gap)
+        return refined(_softmax(self.values) - target, gap)
 
     def mean_gradient(self, probs: Array, centred: Array, scale: Scale) -> Array:
         return probs * centred
@@ -139,6 +139,23 @@ class Probs(ClassWeights):
     def _per_sum(self, scale: Scale) -> Array:
         total = refined(row_sum(self.values), scale.top * scale.total)
         return divide_or_zero(jnp.ones_like(total), total)
+
+
+@jax.custom_jvp
+def _softmax(logits: Array) -> Array:
+    return Logits(logits).normalized()[0]
+
+
+@_softmax.defjvp
+def _softmax_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """The closed form p·(dz − Σ p·dz), which makes Hessian-vector products faster.
+
+    It would cancel at a probability near 1, so there it is written with the other classes alone.
+    """
+    probs, (change,) = _softmax(*primals), tangents
+    others = jnp.where(probs > 0.5, 0, probs)
+    at_top = row_sum(others) * change - row_sum(others * change)
+    return probs, probs * jnp.where(probs > 0.5, at_top, change - row_sum(probs * change))
 
 
 def logits_minus_probs(q: ClassWeights, q_top: Array, p: ClassWeights, p_top: Array) -> Array:

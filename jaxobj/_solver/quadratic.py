@@ -29,7 +29,7 @@ _OFF_DIAGONAL = 100  # Entries this many times a definite matrix's make the diag
 _LEAST_SEEN = 0.01  # With less of the expected curvature, an update would be nearly singular.
 _NEAR = 0.01  # After a relative move this small, the last matrix is as good as a new one.
 _STILL = 1e-6  # Moves this small do not add up, so it can serve more than twice.
-_CUBIC = 0.05  # Along a step where the curvature fades as an exponential's does, this is 0.08.
+_CUBIC = 0.06  # Along a step where the curvature fades as an exponential's does, this is 0.08.
 
 
 class Quadratic(Value):
