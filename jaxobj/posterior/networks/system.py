@@ -1,8 +1,8 @@
 """The curvature of a linearised objective, and linear systems with it.
 
 Vectors are in units of the prior's scale, where the curvature is I + F. No eigenvalue is then below
-1, so a residual bounds the error in standard deviations of the posterior. Each array holds many
-vectors, on its first axis.
+1, so a residual bounds the error in standard deviations of the posterior. A leaf with a flat prior
+has no such bound. Each array holds many vectors, on its first axis.
 """
 
 from typing import Any, NamedTuple
@@ -40,7 +40,7 @@ class System:
         self._standard, noise = model.noise(near, stream=0)
         diagonal = weight * positive(xp.square(noise).mean(0))
         self.scale = xp.where(model.has_prior, factor * model.precision, diagonal)[None] ** -0.5
-        """The prior's scale. Where the prior is flat, the data's own stands in."""
+        """The prior's scale; where the prior is flat, the data's own."""
 
         # The noise has covariance F, so it leans towards the leading eigenvectors already.
         rank = min(*noise.shape, _MOST_RANK)
