@@ -114,6 +114,19 @@ def test_a_networks_draws_minimise_perturbed_copies_of_its_tangent_model():
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("noise", [0.1, 0.02])
+def test_an_intercept_with_no_prior_is_unsure_when_the_weights_can_mimic_it(noise):
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(100, 300)), rng.normal(size=100)
+    loglik = log_likelihood(lambda p, x: jaxobj.Normal(x @ p["w"] + p["b"], noise))
+    objective = map_objective(loglik, gaussian_prior(scale=1.0, select="w"))
+    start = {"w": np.zeros(300), "b": 0.0}
+    found = posterior.linearized(objective, start, x, y, key=KEY, num_samples=128)
+    want = np.linalg.inv(x @ x.T + noise**2 * np.eye(100)).sum() ** -0.5
+    np.testing.assert_allclose(found.propagate(lambda p: p["b"])[1], want, rtol=3 / 256**0.5)
+
+
+@pytest.mark.slow
 def test_the_effective_parameters_are_right_under_a_very_wide_prior():
     """The Fisher matrix times a random vector is then mostly roundoff where there are no data."""
     rng = np.random.default_rng(0)

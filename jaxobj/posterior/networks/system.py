@@ -1,8 +1,8 @@
 """The curvature of a linearised objective, and linear systems with it.
 
 Vectors are in units of the prior's scale, where the curvature is I + F. No eigenvalue is then below
-1, so a residual bounds the error in standard deviations of the posterior. A leaf with a flat prior
-has no such bound. Each array holds many vectors, on its first axis.
+1, so a residual bounds the error in standard deviations of the posterior. Each array holds many
+vectors, on its first axis.
 """
 
 from typing import Any, NamedTuple
@@ -38,9 +38,8 @@ class System:
     ) -> None:
         self.model, self.weight = model, weight
         self._standard, noise = model.noise(near, stream=0)
-        diagonal = weight * positive(xp.square(noise).mean(0))
-        self.scale = xp.where(model.has_prior, factor * model.precision, diagonal)[None] ** -0.5
-        """The prior's scale; where the prior is flat, the data's own."""
+        scale, self._damping = _scale(factor * model.precision, weight**0.5 * noise)
+        self.scale = scale[None]
 
         # The noise has covariance F, so it leans towards the leading eigenvectors already.
         rank = min(*noise.shape, _MOST_RANK)
@@ -64,7 +63,9 @@ class System:
         """
 
         def product(u: Array) -> Array:
-            return self._fisher(steps, u) + self.prior_curvature(u)
+            return self._fisher(steps, u) + xp.where(
+                self.model.has_prior[None], u, self._damping * u
+            )
 
         unit, most = positive(goal)[:, None], self.model.max_iterations
         accuracy = xp.sqrt(v.any(-1).sum().astype(v.dtype)) / positive(norm(v / unit))
@@ -97,6 +98,20 @@ class System:
 
     def _fisher(self, steps: Array, v: Array) -> Array:
         return self.weight * self.scale * self.model.fisher(steps, self.scale * v)
+
+
+def _scale(precision: Array, noise: Array) -> tuple[Array, Array]:
+    """The prior's scale. For a leaf with a flat prior, a bound on its posterior's stands in.
+
+    The other weights may mimic that leaf, and leave it only 1/(1 + λ) of its own curvature, where λ
+    is their largest eigenvalue. The second result is the roundoff of a flat leaf's curvature, in
+    these units. It serves as damping, since a softmax's biases have a singular direction.
+    """
+    roundoff = 10 * np.finfo(noise.dtype).eps
+    sketch = noise * xp.where(precision > 0, positive(precision) ** -0.5, 0)[None]
+    widening = xp.minimum(1 + norm(sketch @ sketch.T) / len(noise), 1 / roundoff)
+    least = positive(xp.square(noise).mean(0)) / widening
+    return xp.where(precision == 0, least, precision) ** -0.5, roundoff * widening
 
 
 def _nystrom(basis: Array, images: Array) -> tuple[Array, Array]:
