@@ -47,16 +47,16 @@ class Solver:
         self.max_steps, self.method = xp.int32(max_steps), method(problem, self.tol)
 
     def solve(self, start: Array) -> Report:
-        """The verdict of the first stage that converges, or else of the last."""
+        """The verdict of the first shortcut that converges, or else of the general stage."""
         zeros, unknown = xp.zeros_like(start), np.int32(Status.OUT_OF_STEPS)
-        first = Report(start, ZERO, xp.full_like(start[0], np.inf), unknown, zeros, zeros)
-        report, stages = first, self._stages(start)
-        for stage in stages:
-            run = functools.partial(self._run_stage, stage, report, stage is stages[-1])
+        first = report = Report(start, ZERO, xp.full_like(start[0], np.inf), unknown, zeros, zeros)
+        for stage in self._shortcuts(zeros) if isinstance(self.method, Newton) else []:
+            run = functools.partial(self._run, stage, report, explain_failure=False)
             report = when(report.status != Status.CONVERGED, run, report)
             if isinstance(stage.form, ConvexHessian):  # If it failed, Fisher's steps start afresh.
                 report = select(report.status == Status.CONVERGED, report, first)
-        return self._finish(report)
+        run = functools.partial(self._run_general, report)
+        return self._finish(when(report.status != Status.CONVERGED, run, report))
 
     def solve_with_derivatives(self) -> Report:
         """While tracing, `x` gets the minimiser's derivatives, or NaN ones if there is none."""
@@ -82,27 +82,28 @@ class Solver:
             status=select(is_misread, np.int32(Status.NOT_FINITE), report.status)
         )
 
-    def _run_stage(self, stage: Stage, before: Report, is_last: bool) -> Report:
+    def _run(self, stage: Stage, before: Report, explain_failure: bool) -> Report:
         stop = descend(self.method, stage, before.x, before.steps, self.tol, self.bar)
-        return judge(stage.curvature._replace(fisher=False), stop, self.tol, is_last)
+        return judge(stage.curvature._replace(fisher=False), stop, self.tol, explain_failure)
 
-    def _stages(self, x: Array) -> list[Stage]:
-        """The last suits any problem of its size. Those before it are faster, if they converge."""
+    def _run_general(self, before: Report) -> Report:
+        problem, zeros = self.problem, xp.zeros_like(self.problem.start)
+        form = Dense(xp.diag(zeros)) if problem.size <= DENSE_LIMIT else MatrixFree(zeros)
+        stage = Stage(form, Curvature(problem, problem.ask(fisher_is_kl)), self.max_steps)
+        return self._run(stage, before, explain_failure=True)
+
+    def _shortcuts(self, zeros: Array) -> list[Stage]:
+        """Stages that are faster, if they converge."""
         problem, size, most = self.problem, self.problem.size, self.max_steps
-        hessian, zeros = Curvature(problem, fisher=False), xp.zeros_like(x)
-        form = Dense(xp.diag(zeros)) if size <= DENSE_LIMIT else MatrixFree(zeros)
-        last = Stage(form, Curvature(problem, problem.ask(fisher_is_kl)), most)
-        if not isinstance(self.method, Newton):
-            return [last]
+        hessian = Curvature(problem, fisher=False)
         # Each traced stage costs its compilation, even if it never runs.
         capacities = [n for n in _WORKING_SETS[: 2 if problem.on_host else 1] if size > 2 * n]
         if capacities and problem.has_l1_terms:
             columns = hessian._replace(block=NEW_COLUMNS)
-            return [*(Stage(WorkingSet.empty(x, n), columns, most) for n in capacities), last]
+            return [Stage(WorkingSet.empty(zeros, n), columns, most) for n in capacities]
         if _COSTLY_SIZE < size <= DENSE_LIMIT and problem.flat.rows * size**2 > _COSTLY_WORK:
             trial = MatrixFree(zeros, _TRIAL_PRODUCTS)
-            return [Stage(trial, hessian, xp.minimum(most, _TRIAL_STEPS)), last]
-        if problem.on_host and size <= DENSE_LIMIT and last.curvature.fisher:
-            convex = ConvexHessian(xp.diag(zeros))  # The verdict compiles the Hessian anyway.
-            return [Stage(convex, hessian, xp.minimum(most, _CONVEX_STEPS)), last]
-        return [last]
+            return [Stage(trial, hessian, xp.minimum(most, _TRIAL_STEPS))]
+        if problem.on_host and size <= DENSE_LIMIT:  # The verdict compiles the Hessian anyway.
+            return [Stage(ConvexHessian(xp.diag(zeros)), hessian, xp.minimum(most, _CONVEX_STEPS))]
+        return []
