@@ -65,6 +65,10 @@ class WorkingSet(Quadratic):
     def diagonal(self) -> Array:
         return self._spread(self.block.diagonal)
 
+    @property
+    def is_finite(self) -> Array:
+        return self.block.is_finite
+
     def product(self, v: Array) -> Array:
         return self._spread(self.block.product(v[self.indices]))
 
