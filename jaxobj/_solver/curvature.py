@@ -59,7 +59,7 @@ class Curvature(NamedTuple):
             rows = self._products_in_batches(x, vectors, rough)
         else:
             rows = self.products(x, vectors)
-        return _symmetric(rows if basis is None else rows @ basis.T)
+        return _symmetric(rows, basis)
 
     def _products_in_batches(self, x: Array, vectors: Array, rough: Array) -> Array:
         call = functools.partial(self.problem.call, fisher=self.fisher)
@@ -102,10 +102,11 @@ def as_matrix(product: Product, like: Array, observations: int, basis: Array = N
     """The symmetric matrix of a product, from blocks of columns that fit in a bounded memory."""
     vectors = jnp.eye(like.size, dtype=like.dtype) if basis is None else basis
     rows = _in_blocks(product, vectors, observations)
-    return _symmetric(rows if basis is None else rows @ basis.T)
+    return _symmetric(rows, basis)
 
 
-def _symmetric(matrix: Array) -> Array:
+def _symmetric(rows: Array, basis: Array | None) -> Array:
+    matrix = rows if basis is None else rows @ basis.T
     return 0.5 * (matrix + matrix.T)
 
 

@@ -22,6 +22,7 @@ _FULL_RELIEF = 1e-3  # The least factor on the damping after one step.
 _SPARE_TRIALS = 10  # Rejected steps in one run, after which the curvature is measured again.
 _ERASED = 1e-4  # A step that leaves this share of a parameter's curvature has reached a plateau.
 _MOST_UNDONE = 10  # No shorter step avoids a curvature that drops at an edge, as Huber's does.
+_NO_DAMPING = 1e-30  # It is not 0, so that a rejected step can raise it.
 _LINEAR = 0.01  # A curvature below this share of g²/f says nothing of how far a step may go.
 
 
@@ -64,7 +65,7 @@ class Newton:
         wanted, own_scale = quadratic.steps_per_measurement, quadratic.damping_scale
         scale = xp.maximum(xp.maximum(FADING * state.scale, own_scale), _least_curvature(point))
         # Near the end only weak directions are left, and any damping would hide them.
-        amount = xp.where(found.is_stationary & ~state.was_stationary, 1e-30, state.amount)
+        amount = xp.where(found.is_stationary & ~state.was_stationary, _NO_DAMPING, state.amount)
         matrix = quadratic if isinstance(quadratic, Dense) and wanted > 1 else None
         most = xp.minimum(budget, wanted + _SPARE_TRIALS)
         last = while_loop(
@@ -130,7 +131,7 @@ class Newton:
         return _Trials(
             select(is_good, trial, point),
             matrix,
-            xp.clip(old.amount * factor, xp.maximum(least, 1e-30), problem.eps**-2),
+            xp.clip(old.amount * factor, xp.maximum(least, _NO_DAMPING), problem.eps**-2),
             xp.where(is_good, 2, xp.minimum(2 * old.growth, 1024)),
             xp.where(is_last, 0, old.wanted - is_good.astype(np.int32)),
             old.steps + 1,

@@ -126,9 +126,11 @@ class Dense(Quadratic):
         return type(self)(curvature.matrix(point.x, rough))
 
     def can_serve_again(self, old: Point, new: Point, is_fresh: Array) -> Array:
+        if self.steps_per_measurement == 1:  # So small a matrix is cheap to measure.
+            return np.False_
         move = self.diagonal * abs(new.x - old.x) / self.abs_matvec(old.x)
         is_far = move > xp.where(is_fresh, _NEAR, _STILL)
-        return ~is_far.any() & self.diagonal.all() & (self.steps_per_measurement > 1)
+        return ~is_far.any() & self.diagonal.all()
 
     def product(self, v: Array) -> Array:
         return matvec(self.stored, v)

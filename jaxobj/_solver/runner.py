@@ -66,11 +66,11 @@ class Runner:
         """The results of that program, as the methods use them."""
         return self.receive(self.run(function, *arguments, **options))
 
-    def call_once(self, function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def call_once(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """As `call`, for a program that runs too seldom to be worth optimising."""
         other = copy.copy(self)
         other.optimized = False
-        return other.call(function, *arguments, **options)
+        return other.call(function, *arguments)
 
     def ask(self, question: Callable[[FlatObjective, Array], Answer]) -> Answer:
         """The answer to a question about types and shapes. Nothing is computed."""

@@ -55,7 +55,8 @@ def minimizers(system: System, start: Array, pull: Array = 0.0) -> tuple[Array, 
         tight = xp.minimum(RELATIVE_ERROR * length, MOST_ERROR / 2)
         tight = xp.maximum(tight, RELATIVE_ERROR**2 * xp.minimum(size, 1))
         goal = xp.where(old.is_near, tight, xp.maximum(tight, _LOOSE * size))
-        bfgs = _bfgs_move(system, old, g), xp.full_like(goal, np.inf), np.True_
+        move = when(~old.uses_newton, lambda: _bfgs_move(system, old, g), g)
+        bfgs = move, xp.full_like(goal, np.inf), np.True_
         move, residual, solved = when(
             old.uses_newton, lambda: system.solve(old.steps, -g, goal), bfgs
         )

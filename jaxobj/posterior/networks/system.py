@@ -38,8 +38,9 @@ class System:
     ) -> None:
         self.model, self.weight = model, weight
         self._standard, noise = model.noise(near, stream=0)
-        scale, self._damping = _scale(factor * model.precision, weight**0.5 * noise)
+        scale, damping = _scale(factor * model.precision, weight**0.5 * noise)
         self.scale = scale[None]
+        self._shift = xp.where(model.has_prior, xp.ones_like(scale), damping)[None]
 
         # The noise has covariance F, so it leans towards the leading eigenvectors already.
         rank = min(*noise.shape, _MOST_RANK)
@@ -63,9 +64,7 @@ class System:
         """
 
         def product(u: Array) -> Array:
-            return self._fisher(steps, u) + xp.where(
-                self.model.has_prior[None], u, self._damping * u
-            )
+            return self._fisher(steps, u) + self._shift * u
 
         unit, most = positive(goal)[:, None], self.model.max_iterations
         accuracy = xp.sqrt(v.any(-1).sum().astype(v.dtype)) / positive(norm(v / unit))
