@@ -114,7 +114,7 @@ def test_a_networks_draws_minimise_perturbed_copies_of_its_tangent_model():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("noise", [0.1, 0.02])
+@pytest.mark.parametrize("noise", [0.1, 0.02, 0.003])
 def test_an_intercept_with_no_prior_is_unsure_when_the_weights_can_mimic_it(noise):
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(100, 300)), rng.normal(size=100)
@@ -124,6 +124,39 @@ def test_an_intercept_with_no_prior_is_unsure_when_the_weights_can_mimic_it(nois
     found = posterior.linearized(objective, start, x, y, key=KEY, num_samples=128)
     want = np.linalg.inv(x @ x.T + noise**2 * np.eye(100)).sum() ** -0.5
     np.testing.assert_allclose(found.propagate(lambda p: p["b"])[1], want, rtol=3 / 256**0.5)
+
+
+@pytest.mark.slow
+def test_an_intercept_that_float32_cannot_resolve_is_refused():
+    rng = np.random.default_rng(0)
+    x, y = (rng.normal(size=(100, 300)) + 1) * np.logspace(-1, 3, 300), rng.normal(size=100)
+    loglik = log_likelihood(lambda p, x: jaxobj.Normal(x @ p["w"] + p["b"], 0.03))
+    objective = map_objective(loglik, gaussian_prior(scale=1.0, select="w"))
+    with pytest.raises(ValueError, match="turn on x64"):
+        posterior.linearized(objective, {"w": np.zeros(300), "b": 0.0}, x, y, key=KEY)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["learned scale", "gamma"])
+def test_draws_of_continuous_targets_are_gaussian_even_with_few_rows(family):
+    """A minimiser under the true likelihood would run off to where that is nearly level."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(45, 30))
+    y = np.exp(x @ rng.normal(size=30) / 5) * rng.exponential(size=45)
+
+    def model(w, x):
+        if family == "gamma":
+            return jaxobj.Gamma(1.0, jnp.exp(-x @ w[1:]))
+        return jaxobj.Normal(x @ w[1:], log_scale=w[0])
+
+    objective = map_objective(log_likelihood(model), gaussian_prior(scale=1.0))
+    mode = np.float64(fit.minimize(objective, np.zeros(31), x, y).params)
+    curvature = np.eye(31)
+    curvature[0, 0] += 0 if family == "gamma" else 2 * 45
+    curvature[1:, 1:] += x.T @ x * (1 if family == "gamma" else np.exp(-2 * mode[0]))
+    found = posterior.linearized(objective, mode, x, y, key=KEY, num_samples=1000)
+    white = (found.samples - mode[None]) @ np.linalg.cholesky(curvature)
+    np.testing.assert_allclose(white.T @ white / 1000, np.eye(31), atol=0.17)
 
 
 @pytest.mark.slow

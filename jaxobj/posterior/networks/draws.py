@@ -39,9 +39,10 @@ def linearized(
     """Draws from the posterior of the model made linear about `params`, of any size.
 
     Each draw minimises the linearised objective, with the prior's mean drawn from the prior and
-    with noise of the Fisher matrix's covariance added to the gradient. For a Gaussian likelihood
-    that is an exact draw. For any other it stays where the true likelihood is high, which a
-    Gaussian approximation does not.
+    with noise of the Fisher matrix's covariance added to the gradient. For classes and counts
+    the draw then stays where the true likelihood is high, which a Gaussian approximation does not.
+    For continuous targets the likelihood is replaced by its quadratic model at the mode, so the
+    draws are Gaussian. For a `Normal` of a fixed scale they are exact.
 
     Memory is about twenty copies of the parameters for each draw, for any number of rows. A solve
     that does not converge raises `ValueError`; under `jit` or `vmap` it gives NaN.
@@ -129,7 +130,11 @@ def _draw(model: LinearModel) -> tuple[Any, Faults]:
     shares, counted = system.effective_parameters(mode)
     standard, noise = model.noise(mode, stream=1)
     pull = system.scale * noise + system.prior_curvature(standard)
-    draws, found = minimizers(system, xp.broadcast_to(mode, pull.shape), pull)
+    if model.likelihood.is_continuous:
+        # The true likelihood could let a draw escape the data, by a wide scale or a heavy tail.
+        draws, found = system.gaussian_draws(mode, pull)
+    else:
+        draws, found = minimizers(system, xp.broadcast_to(mode, pull.shape), pull)
     model.bar.close(xp.zeros_like(found, int), shares.sum())
     unravel = model.problem.flat.layout.unravel
     result = unravel(model.anchor + mode[0]), unravel(model.anchor[None] + draws), shares.sum()

@@ -39,12 +39,13 @@ class LinearLikelihood(NamedTuple):
     observations: Shape
     batch_size: int
     moving: tuple[bool, ...]  # for each leaf of the distribution, whether the parameters reach it
+    is_continuous: bool
 
     @classmethod
     def of(cls, flat: FlatObjective, x: Array, batch_size: int) -> "LinearLikelihood":
         """It also refuses a model that has no Fisher matrix."""
 
-        def outputs(x: Array) -> tuple[list[Array], Array]:
+        def outputs(x: Array) -> tuple[Any, Array]:
             q = _distribution(flat, x)
             if not has_fisher(q):
                 raise TypeError(
@@ -52,14 +53,15 @@ class LinearLikelihood(NamedTuple):
                     "family with a closed-form KL. Register one with jaxobj.extend.register_kl, or "
                     "use laplace_approximation, which takes the Hessian."
                 )
-            return jax.tree.leaves(q), q.log_prob(flat.data[-1])
+            return q, q.log_prob(flat.data[-1])
 
-        program, (leaves, log_probs) = jax.make_jaxpr(outputs, return_shape=True)(x)
+        program, (q, log_probs) = jax.make_jaxpr(outputs, return_shape=True)(x)
         shape, reached = log_probs.shape, flow(program.jaxpr, [True])[0]
         if not shape or not shape[0]:
             raise ValueError(f"The observations have shape {shape}. Put rows on a first axis.")
-        moving = tuple(is_float(x) and flag for x, flag in zip(leaves, reached, strict=False))
-        return cls(shape, even_part(shape[0], batch_size), moving)
+        pairs = zip(jax.tree.leaves(q), reached, strict=False)
+        moving = tuple(is_float(x) and flag for x, flag in pairs)
+        return cls(shape, even_part(shape[0], batch_size), moving, q.discrete is False)
 
     def couples_rows(self, flat: FlatObjective) -> Array:
         """Whether a row's distribution depends on the other rows of its batch."""

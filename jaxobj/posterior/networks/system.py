@@ -5,6 +5,7 @@ Vectors are in units of the prior's scale, where the curvature is I + F. No eige
 vectors, on its first axis.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from jaxobj.posterior.networks.linear_model import LinearModel
 MOST_ERROR = 0.1  # standard deviations, in the worst of all directions
 RELATIVE_ERROR = 1e-3  # A short vector needs more than that, as its length sets the prior's scale.
 _SETTLED = 0.01  # A trace stands once a round of refinement changes it by less than this share.
-_MOST_REFINEMENTS = 5
+_MOST_REFINEMENTS = 10
 _MOST_RANK = 64  # of the preconditioner, which needs as many products as one step of all draws
 
 
@@ -38,9 +39,8 @@ class System:
     ) -> None:
         self.model, self.weight = model, weight
         self._standard, noise = model.noise(near, stream=0)
-        scale, damping = _scale(factor * model.precision, weight**0.5 * noise)
+        scale, self._widening = _scale(factor * model.precision, weight**0.5 * noise)
         self.scale = scale[None]
-        self._shift = xp.where(model.has_prior, xp.ones_like(scale), damping)[None]
 
         # The noise has covariance F, so it leans towards the leading eigenvectors already.
         rank = min(*noise.shape, _MOST_RANK)
@@ -62,14 +62,16 @@ class System:
 
         The systems run as one, in which each residual is measured against its own goal.
         """
+        damping = self._damping(v)
 
         def product(u: Array) -> Array:
-            return self._fisher(steps, u) + self._shift * u
+            return self._fisher(steps, u) + self.prior_curvature(u) + damping * u
 
         unit, most = positive(goal)[:, None], self.model.max_iterations
         accuracy = xp.sqrt(v.any(-1).sum().astype(v.dtype)) / positive(norm(v / unit))
         found = conjugate_gradients(product, v / unit, accuracy, most, self.precondition)
-        return found.solution * unit, norm(found.residual * unit, -1), found.solved
+        residual = found.residual + damping * found.solution
+        return found.solution * unit, norm(residual * unit, -1), found.solved
 
     def effective_parameters(self, mode: Array) -> tuple[Array, Array]:
         """Each entry's share of tr((F + precision)⁻¹·F), and whether its systems were solved.
@@ -82,18 +84,49 @@ class System:
         if size <= count:
             probes = namespace(probes).eye(count, size, dtype=probes.dtype) * count**0.5
 
+        def is_settled(found: Array, change: Array, _: Array) -> Array:
+            return abs((probes * change).sum()) <= _SETTLED * (probes * found).sum()
+
+        found, solved = self._refined(mode, probes, 0.0, is_settled)
+        return (probes * found).mean(0), solved
+
+    def gaussian_draws(self, mode: Array, pull: Array) -> tuple[Array, Array]:
+        """The minimisers of the objective's quadratic model less pull·step, and success."""
+
+        def is_settled(_: Array, change: Array, v: Array) -> Array:
+            return ((change * v).sum(-1) <= MOST_ERROR**2).all()
+
+        found, solved = self._refined(mode, xp.zeros_like(pull), pull, is_settled)
+        return mode + self.scale * found, solved
+
+    def _refined(
+        self, mode: Array, probes: Array, pull: Array, is_settled: Callable[..., Array]
+    ) -> tuple[Array, Array]:
+        """Solves for F·probes + pull, which may be so large that its roundoff hides the answer."""
+
         def refine(old: _Refinement) -> _Refinement:
-            v = self._fisher(mode, probes - old.found) - self.prior_curvature(old.found)
+            v = self._fisher(mode, probes - old.found) - self.prior_curvature(old.found) + pull
             goal = xp.maximum(RELATIVE_ERROR * norm(v, -1), _SETTLED * norm(old.found, -1))
-            change, _, solved = self.solve(mode, v, xp.minimum(goal, MOST_ERROR))
-            settled = abs((probes * change).sum()) <= _SETTLED * (probes * old.found).sum()
+            change, residual, solved = self.solve(mode, v, xp.minimum(goal, MOST_ERROR))
+            settled = is_settled(old.found, change, v) & (residual.mean() <= 2 * MOST_ERROR)
             return _Refinement(old.found + change, solved, settled, old.number + 1)
 
         def unfinished(state: _Refinement) -> Array:
             return state.solved & ~state.settled & (state.number < _MOST_REFINEMENTS)
 
         last = while_loop(unfinished, refine, _Refinement(xp.zeros_like(self._standard)))
-        return (probes * last.found).mean(0), last.solved & last.settled
+        return last.found, last.solved & last.settled
+
+    def _damping(self, v: Array) -> Array:
+        """Flat leaves may have a singular direction, as a softmax's biases do.
+
+        Damping as large as their curvature's roundoff keeps a solution from drifting along it. But
+        it also hides a faint curvature, so for other families it falls with the right-hand side.
+        """
+        root = xp.sqrt(self._widening)
+        least = 1 if self.model.likelihood.is_continuous else root
+        size = xp.clip(norm(v, -1)[:, None], least, root)
+        return xp.where(self.model.has_prior[None], 0, 10 * np.finfo(v.dtype).eps * root * size)
 
     def _fisher(self, steps: Array, v: Array) -> Array:
         return self.weight * self.scale * self.model.fisher(steps, self.scale * v)
@@ -103,14 +136,12 @@ def _scale(precision: Array, noise: Array) -> tuple[Array, Array]:
     """The prior's scale. For a leaf with a flat prior, a bound on its posterior's stands in.
 
     The other weights may mimic that leaf, and leave it only 1/(1 + λ) of its own curvature, where λ
-    is their largest eigenvalue. The second result is the roundoff of a flat leaf's curvature, in
-    these units. It serves as damping, since a softmax's biases have a singular direction.
+    is their largest eigenvalue. The second result is 1 + λ: that curvature, in these units.
     """
-    roundoff = 10 * np.finfo(noise.dtype).eps
     sketch = noise * xp.where(precision > 0, positive(precision) ** -0.5, 0)[None]
-    widening = xp.minimum(1 + norm(sketch @ sketch.T) / len(noise), 1 / roundoff)
+    widening = 1 + norm(sketch @ sketch.T) / len(noise)
     least = positive(xp.square(noise).mean(0)) / widening
-    return xp.where(precision == 0, least, precision) ** -0.5, roundoff * widening
+    return xp.where(precision == 0, least, precision) ** -0.5, widening
 
 
 def _nystrom(basis: Array, images: Array) -> tuple[Array, Array]:
