@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from scipy import signal
-from sklearn import linear_model
+from sklearn import datasets, linear_model
 
 import jaxobj
 from benchmarks.timing import alternate, check_equal, heading, ms, row
@@ -233,10 +233,13 @@ def later_calls() -> None:
     contest("500 fits of 200×10, in one `vmap`", jax.vmap(logistic), peers, *data, plain=False)
 
     independent = classes(rng, rng.normal(size=(2500, 70)))
+    options = {"n_informative": 30, "n_classes": 8, "random_state": 0}
+    redundant = datasets.make_classification(2500, 70, **options)
     for name, data, intercepts in (
         ("", independent, True),
         (", no intercepts", independent, False),
         (", correlated columns", classes(rng, correlated(rng, 2500, 70)), True),
+        (", `make_classification`", redundant, True),
     ):
         ours, peer = (
             functools.partial(f, intercepts=intercepts)
@@ -262,6 +265,10 @@ def later_calls() -> None:
         "skglm": lambda x, y, a: by_skglm.path(np.asfortranarray(x), y, a)[1].T,
     }
     contest("lasso path of 100 values, 1000×100", lasso_path, peers, x, y, alphas, plain=False)
+
+    x = rng.normal(size=(1500, 6000))
+    y = x[:, :30] @ rng.normal(size=30) + rng.normal(size=1500)
+    contest("lasso, 1500×6000, independent columns", lasso, {"Lasso": lasso_by_sklearn}, x, y)
 
 
 def main() -> None:

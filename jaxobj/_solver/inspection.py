@@ -15,7 +15,7 @@ from jaxobj._solver.krylov import Solve, positive
 from jaxobj._solver.loop import Stop
 from jaxobj._solver.probes import Probes, Profile
 from jaxobj._solver.quadratic import ScaledHessian
-from jaxobj._solver.stationarity import GRADIENT_ROUNDOFF, SIGNIFICANT, allowed_error
+from jaxobj._solver.stationarity import GRADIENT_ROUNDOFF, SIGNIFICANT, allowed_error, attainable
 from jaxobj._solver.status import Status
 
 UNSEEN = 1e-4
@@ -82,7 +82,8 @@ class Inspection:
         def iterate(old: Weakest) -> Weakest:
             image = system.product(old.direction)
             is_null = norm(image) <= GRADIENT_ROUNDOFF * eps
-            rest = old.direction - solve(image).solution
+            accuracy = attainable(self.problem, UNSEEN, norm(image))
+            rest = old.direction - solve(image, accuracy).solution
             size = norm(rest)
             return Weakest(
                 xp.where(size > 0, rest / size, old.direction),
@@ -157,6 +158,9 @@ class Inspection:
         """
         problem, system, solve, x = self.problem, self.system, self.solve, self.point.x
         is_singular, curvature = self.weakest.is_singular, self.weakest.curvature
+        # The shift shortens the error's weakest part by this much.
+        stretch = 1 + self.shift / xp.maximum(curvature, self.shift)
+        allowed = self.allowed_error
         jitter = _JITTER * problem.eps * xp.where(problem.free(x), x, 0)
 
         def worst(seed: Array, so_far: Array) -> Array:
@@ -164,20 +168,23 @@ class Inspection:
             gradient = near.gradient + self._l1_gradient()
 
             # Each further solve leaves a hundredth at most of the part along a flat direction.
-            def project(index: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
+            def project(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
                 image = system.hessian(state[0])
-                found = solve(system.scale * xp.where(index == 0, gradient - image, image))
-                return system.scale * found.solution, state[1] & found.solved
+                found = solve(system.scale * xp.where(state[2] == 0, gradient - image, image))
+                return system.scale * found.solution, state[1] & found.solved, state[2] + 1
 
-            error, solved = repeat(1 + 3 * is_singular, project, (near.x - x, np.True_))
+            def unfinished(state: tuple[Array, Array, Array]) -> Array:
+                may_shrink = is_singular & (stretch * abs(state[0]) > allowed).any()
+                return state[2] < 1 + 3 * may_shrink
+
+            error, solved, _ = while_loop(unfinished, project, (near.x - x, np.True_, ZERO))
             return xp.maximum(so_far, xp.where(solved, abs(error), np.inf))
 
         # For a singular Hessian in float64, the verdict rests on the profile alone.
         wanted = self.is_stationary & ~(is_singular & self.is_float64)
         unknown = xp.full_like(x, np.inf)
         error = when(wanted, lambda: repeat(_SAMPLES, worst, xp.zeros_like(x)), unknown)
-        # The shift shortens the error's weakest part by this much.
-        return error * (1 + self.shift / xp.maximum(curvature, self.shift)) / self.allowed_error
+        return stretch * error / allowed
 
     def _l1_gradient(self) -> Array:
         region, (x, _, gradient) = self.problem.region, self.point

@@ -29,7 +29,8 @@ class Iterate(NamedTuple):
     solved: Array
 
 
-Solve = Callable[[Array], Iterate]
+Solve = Callable[..., Iterate]
+"""Takes the right-hand side and, optionally, the accuracy."""
 
 
 def conjugate_gradients(

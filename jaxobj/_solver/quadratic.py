@@ -10,6 +10,7 @@ from jaxobj._core.value import Value
 from jaxobj._solver import backend
 from jaxobj._solver.backend import Array, cho_solve, matvec, select, when, while_loop, xp
 from jaxobj._solver.curvature import Curvature
+from jaxobj._solver.kronecker import Kronecker
 from jaxobj._solver.krylov import (
     Iterate,
     Product,
@@ -58,7 +59,7 @@ class Quadratic(Value):
 
     def preconditioner(self, scale: Array, shift: Array) -> Product:
         """An approximate inverse of scale·H·scale + shift·I."""
-        return lambda v: v
+        raise NotImplementedError
 
     def with_product(self, make: Callable[[], Product]) -> Self:
         """Gives a form that stores no matrix its products, which a traced loop cannot carry."""
@@ -183,22 +184,32 @@ class ConvexHessian(Dense):
 
 
 class MatrixFree(Quadratic):
-    """Products, and an estimate of the diagonal, solved by conjugate gradients."""
+    """Products, solved by conjugate gradients. A diagonal and any `factors` precondition them."""
 
     static_fields = ("max_iterations",)
     is_iterative = True
 
     def __init__(
-        self, diagonal: Array, max_iterations: int = Quadratic.max_iterations, product: Any = None
+        self,
+        diagonal: Array,
+        factors: Kronecker | None = None,
+        max_iterations: int = Quadratic.max_iterations,
+        product: Any = None,
     ) -> None:
-        self.diagonal, self.max_iterations, self.product = diagonal, max_iterations, product
+        self.diagonal, self.factors = diagonal, factors
+        self.max_iterations, self.product = max_iterations, product
 
     def measured(self, curvature: Curvature, point: Point, rough: Array, seed: Array) -> Self:
-        diagonal = equilibrate(curvature.product(point.x), self.diagonal, seed)
-        return type(self)(diagonal, self.max_iterations)
+        product = curvature.product(point.x)
+        diagonal = equilibrate(product, self.diagonal, seed)
+        factors = self.factors and self.factors.measured(product, point.x)
+        return type(self)(diagonal, factors, self.max_iterations)
 
     def with_product(self, make: Callable[[], Product]) -> Self:
-        return type(self)(self.diagonal, self.max_iterations, make())
+        return type(self)(self.diagonal, self.factors, self.max_iterations, make())
+
+    def preconditioner(self, scale: Array, shift: Array) -> Product:
+        return self.factors.preconditioner(scale, shift) if self.factors else lambda v: v
 
     def can_serve_again(self, old: Point, new: Point, is_fresh: Array) -> Array:
         """Only the diagonal is reused. It lasts while the steps find the objective quadratic."""
@@ -216,7 +227,8 @@ class MatrixFree(Quadratic):
         def product(u: Array) -> Array:
             return scale * (self.product(scale * u) + shift * scale * u)
 
-        found = conjugate_gradients(product, scale * v, accuracy, self.max_iterations)
+        precondition = self.preconditioner(scale, shift * scale * scale)
+        found = conjugate_gradients(product, scale * v, accuracy, self.max_iterations, precondition)
         return scale * found.solution
 
 
@@ -245,7 +257,7 @@ class ScaledHessian:
         def product(u: Array) -> Array:
             return self.product(u) + shift * u
 
-        return lambda v: conjugate_gradients(
+        return lambda v, accuracy=accuracy: conjugate_gradients(
             product, v, accuracy, self.max_iterations, precondition, max_norm
         )
 

@@ -14,6 +14,7 @@ from jaxobj._solver.curvature import Curvature, fisher_is_kl
 from jaxobj._solver.implicit import differentiable
 from jaxobj._solver.kinked import rounds
 from jaxobj._solver.kinked.model import count_kinks
+from jaxobj._solver.kronecker import Kronecker
 from jaxobj._solver.loop import Method, Stage, descend
 from jaxobj._solver.newton import Newton
 from jaxobj._solver.problem import Problem
@@ -27,7 +28,7 @@ MAX_STEPS = 20_000
 
 _WORKING_SETS = 256, 1024  # The first one's factorisation costs about a gradient of a wide problem.
 _COSTLY_SIZE, _COSTLY_WORK = 256, 1e8  # Above these parameters and rows·parameters², try products,
-_TRIAL_STEPS, _TRIAL_PRODUCTS = 12, 100  # until they have cost as much as the matrices would.
+_TRIAL_STEPS, _TRIAL_PRODUCTS = 20, 100  # until they have cost as much as the matrices would.
 _CONVEX_STEPS = 200  # Newton's method on a convex objective seldom takes a quarter of these.
 
 
@@ -101,8 +102,10 @@ class Solver:
         if capacities and problem.has_l1_terms:
             columns = hessian._replace(block=NEW_COLUMNS)
             return [Stage(WorkingSet.empty(zeros, n), columns, most) for n in capacities]
-        if _COSTLY_SIZE < size <= DENSE_LIMIT and problem.flat.rows * size**2 > _COSTLY_WORK:
-            trial = MatrixFree(zeros, _TRIAL_PRODUCTS)
+        is_costly = size > _COSTLY_SIZE and problem.flat.rows * size**2 > _COSTLY_WORK
+        factors = Kronecker.of(problem.flat, zeros) if is_costly else None
+        if is_costly and (size <= DENSE_LIMIT or factors):
+            trial = MatrixFree(zeros, factors, _TRIAL_PRODUCTS)
             return [Stage(trial, hessian, xp.minimum(most, _TRIAL_STEPS))]
         if problem.on_host and size <= DENSE_LIMIT:  # The verdict compiles the Hessian anyway.
             return [Stage(ConvexHessian(xp.diag(zeros)), hessian, xp.minimum(most, _CONVEX_STEPS))]

@@ -59,10 +59,11 @@ def is_certain(at: Inspection) -> Array:
     if not at.is_float64:  # The bound is too coarse ever to pass.
         return np.False_
     problem, system, wanted = at.problem, at.system, at.stop.status == Status.CONVERGED
-    roundoff = _SMALL_PART * problem.eps * at.stop.assessment.gradient_scale
-    gradient = system.scale * (abs(problem.subgradient(at.point)) + roundoff)
+    # Independent roundoff errors do not add up along one direction, so the largest stands for all.
+    roundoff = _SMALL_PART * problem.eps * (system.scale * at.stop.assessment.gradient_scale).max()
+    gradient = norm(system.scale * problem.subgradient(at.point)) + roundoff
     terms = xp.where(system.free, abs(at.point.x) * xp.sqrt(at.quadratic.diagonal), np.inf)
-    max_norm = relative_accuracy(at.tol) * terms.min() / norm(gradient)
+    max_norm = relative_accuracy(at.tol) * terms.min() / gradient
     v = xp.where(wanted, system.random(0), 0)
     if at.quadratic.is_iterative and problem.region is None:  # `examine` is costly then.
         v = _without_flat_shift(at, v)

@@ -11,6 +11,7 @@ from sklearn import linear_model
 
 import jaxobj
 from jaxobj import fit
+from jaxobj._solver.curvature import Curvature
 
 pytestmark = pytest.mark.usefixtures("x64")
 
@@ -227,21 +228,51 @@ def test_a_wide_lasso_is_solved_on_a_working_set():
     assert found.steps < 60
 
 
+@pytest.fixture
+def matrices(monkeypatch):
+    """Has an entry for each curvature matrix that is formed."""
+    formed, matrix = [], Curvature.matrix
+    monkeypatch.setattr(Curvature, "matrix", lambda *x: formed.append(True) or matrix(*x))
+    return formed
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("shared", [0.0, 5.0], ids=["products", "then a matrix"])
-def test_a_costly_matrix_is_formed_only_if_needed(shared):
+@pytest.mark.parametrize("shared", [0.0, 50.0], ids=["products", "then a matrix"])
+def test_a_costly_matrix_is_formed_only_if_needed(shared, matrices):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(1500, 30)) + shared * rng.normal(size=(1500, 30)).cumsum(1)
-    y = (x[:, :10] / x[:, :10].std(0) + rng.gumbel(size=(1500, 10))).argmax(1)
-    loglik = jaxobj.log_likelihood(
-        lambda p, x: jaxobj.Categorical(logits=x @ p["w"] + p["b"][None])
-    )
+    x = rng.normal(size=(1500, 300))
+    y = x[:, :10].sum(1) / 3 + rng.logistic(size=1500) > 0
+    mixing = np.logspace(-2, 1, 300)[:, None] * rng.normal(size=(300, 300))
+    x += shared * rng.normal(size=(1500, 300)) @ mixing
+    loglik = jaxobj.log_likelihood(lambda p, x: jaxobj.Bernoulli(logits=x @ p["w"] + p["b"]))
     objective = jaxobj.map_objective(loglik, jaxobj.gaussian_prior(scale=1.0, select="w"))
-    found = fit.minimize(objective, {"w": np.zeros((30, 10)), "b": np.zeros(10)}, x, y)
+    found = fit.minimize(objective, {"w": np.zeros(300), "b": 0.0}, x, y)
     peer = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(x, y)
     assert found.converged
-    assert (found.steps <= 20) == (not shared)
-    np.testing.assert_allclose(found.params["w"], peer.coef_.T, atol=1e-7)
+    assert bool(matrices) == bool(shared)
+    np.testing.assert_allclose(found.params["w"], peer.coef_[0], atol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("features", "traced"), [(30, False), (30, True), (110, False)])
+def test_a_softmax_on_correlated_columns_needs_no_matrix(features, traced, matrices):
+    """The weights are classes × features, as Equinox has them."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1500, features)) + 5 * rng.normal(size=(1500, features)).cumsum(1) + 3
+    y = (x[:, :10] / x[:, :10].std(0) + rng.gumbel(size=(1500, 10))).argmax(1)
+    loglik = jaxobj.log_likelihood(
+        lambda p, x: jaxobj.Categorical(logits=x @ p["w"].T + p["b"][None])
+    )
+    objective = jaxobj.map_objective(loglik, jaxobj.gaussian_prior(scale=1.0, select="w"))
+
+    def solve(x, y):
+        return fit.minimize(objective, {"w": np.zeros((10, features)), "b": np.zeros(10)}, x, y)
+
+    found = (jax.jit(solve) if traced else solve)(x, y)
+    peer = linear_model.LogisticRegression(solver="newton-cholesky", tol=1e-12).fit(x, y)
+    assert found.converged and found.steps <= 15
+    assert traced or not matrices  # A traced fit holds the stage that it does not run.
+    np.testing.assert_allclose(found.params["w"], peer.coef_, atol=1e-7)
 
 
 @pytest.mark.parametrize("bounds", [None, (0.5, 2.0)])
