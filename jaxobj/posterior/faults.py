@@ -42,11 +42,15 @@ class Fault(enum.StrEnum):
         "of a single one add up to 0. Check groups and sample_weight."
     )
     SCORES_NOT_FINITE = "The rows' derivatives are not finite at params. Check the data for NaN."
+    SEPARABLE = (
+        "The leaves that have no prior can separate the data, or rule out a class, by themselves. "
+        "So the linearised model has no posterior. Give every leaf a prior; it may be a wide one."
+    )
     UNSOLVED = (
         "The linearised model could not be solved. It needs a smooth likelihood (Huber, and not "
         "Laplace), layers that compute in float32, and a prior on any leaf that the data barely "
-        "determine, such as the bias of a rare class. If it has those, it is too ill-conditioned. "
-        "Raise max_iterations, standardise the inputs, use a stronger prior, or turn on x64."
+        "determine. If it has those, it is too ill-conditioned. Raise max_iterations, standardise "
+        "the inputs, use a stronger prior, or turn on x64."
     )
     NO_SIGNAL = (
         "The evidence keeps rising as the prior's scale falls to 0: the data give no reason to "

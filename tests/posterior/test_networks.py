@@ -160,6 +160,48 @@ def test_draws_of_continuous_targets_are_gaussian_even_with_few_rows(family):
 
 
 @pytest.mark.slow
+def test_a_bias_that_only_two_rows_determine_has_nearly_its_exact_spread():
+    """Its perturbed objective has no minimum if the noise exceeds one label's pull."""
+    rng = np.random.default_rng(0)
+    x = np.r_[[[0, 0, 1]] * 2, np.c_[rng.normal(size=(198, 2)), np.zeros(198)]]
+    y = np.r_[0, 1, x[2:, 0] + rng.logistic(size=198) > 0]
+    loglik = log_likelihood(lambda p, x: jaxobj.Bernoulli(logits=x @ jnp.r_[p["w"], p["b"]]))
+    objective = map_objective(loglik, RIDGE.prior)
+    start = {"w": np.zeros(2), "b": 0.0}
+    found = posterior.linearized(objective, start, x, y, key=KEY, num_samples=1000)
+    # The exact posterior is σ(b)·σ(−b), the logistic density.
+    np.testing.assert_allclose(found.samples["b"].std(), np.pi / 3**0.5, rtol=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("bias", [-10.0, -30.0])
+def test_no_draw_predicts_a_class_that_never_occurs(bias):
+    def logits(p, x):
+        return x @ p["w"] + p["b"][None]
+
+    objective = map_objective(
+        log_likelihood(lambda p, x: jaxobj.Categorical(logits=logits(p, x))), RIDGE.prior
+    )
+    start = {"w": np.zeros((4, 3)), "b": np.r_[0, 0, bias]}
+    found = posterior.linearized(objective, start, X, np.int32(Y > 3), key=KEY)
+    probs = special.softmax(found.draws(lambda p: logits(p, X)), -1)
+    assert probs[..., 2].mean(1).max() < 5 / len(X)
+
+
+@pytest.mark.slow
+def test_flat_leaves_that_separate_the_data_are_refused():
+    loglik = log_likelihood(lambda p, x: jaxobj.Bernoulli(logits=x @ p["w"] + p["b"] * x[:, 0]))
+    objective = map_objective(loglik, RIDGE.prior)
+
+    def solve():
+        return posterior.linearized(objective, START, X, X[:, 0] > 0, key=KEY)
+
+    with pytest.raises(ValueError, match="separate the data"):
+        solve()
+    assert np.isnan(jax.jit(solve)().samples["w"]).all()
+
+
+@pytest.mark.slow
 def test_the_effective_parameters_are_right_under_a_very_wide_prior():
     """The Fisher matrix times a random vector is then mostly roundoff where there are no data."""
     rng = np.random.default_rng(0)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from jaxobj._core.arrays import as_float, promote
@@ -14,12 +15,13 @@ from jaxobj._core.display import brief
 from jaxobj._core.trees import merged, trainable
 from jaxobj._core.types import ArrayLike, PyTree
 from jaxobj._core.value import Value, as_pytree
-from jaxobj._solver.backend import xp
+from jaxobj._solver.backend import map_rows, when, xp
 from jaxobj._solver.entry import Task
+from jaxobj._solver.krylov import positive
 from jaxobj._solver.runner import exact_products
 from jaxobj.fit.solution import params_of
 from jaxobj.objectives.objective import Objective
-from jaxobj.posterior.faults import Fault, Faults
+from jaxobj.posterior.faults import Fault, Faults, checked
 from jaxobj.posterior.networks.linear_model import LinearModel, on_linear_model
 from jaxobj.posterior.networks.minimizers import minimizers
 from jaxobj.posterior.networks.system import System
@@ -41,8 +43,8 @@ def linearized(
     Each draw minimises the linearised objective, with the prior's mean drawn from the prior and
     with noise of the Fisher matrix's covariance added to the gradient. For classes and counts
     the draw then stays where the true likelihood is high, which a Gaussian approximation does not.
-    For continuous targets the likelihood is replaced by its quadratic model at the mode, so the
-    draws are Gaussian. For a `Normal` of a fixed scale they are exact.
+    For continuous targets the draws are those of the Gaussian approximation at the mode. For a
+    `Normal` of a fixed scale they are exact.
 
     Memory is about twenty copies of the parameters for each draw, for any number of rows. A solve
     that does not converge raises `ValueError`; under `jit` or `vmap` it gives NaN.
@@ -125,20 +127,44 @@ class LinearizedPosterior(Value):
 
 def _draw(model: LinearModel) -> tuple[Any, Faults]:
     """The mode, the draws, and the effective number of parameters."""
-    mode, found_mode = minimizers(System(model, model.start), model.start)
-    system = System(model, mode)
+    mode, found_mode = minimizers(System(model, model.start, model.precision), model.start)
+    faults = {Fault.SEPARABLE: _is_on_plateau(model, mode)}
+    checked(None, faults)
+    system = System(model, mode, model.precision)
     shares, counted = system.effective_parameters(mode)
-    standard, noise = model.noise(mode, stream=1)
-    pull = system.scale * noise + system.prior_curvature(standard)
-    if model.likelihood.is_continuous:
-        # The true likelihood could let a draw escape the data, by a wide scale or a heavy tail.
-        draws, found = system.gaussian_draws(mode, pull)
-    else:
-        draws, found = minimizers(system, xp.broadcast_to(mode, pull.shape), pull)
+    draws, found = _perturbed(system, mode)
     model.bar.close(xp.zeros_like(found, int), shares.sum())
     unravel = model.problem.flat.layout.unravel
     result = unravel(model.anchor + mode[0]), unravel(model.anchor[None] + draws), shares.sum()
-    return result, {Fault.UNSOLVED: ~(found_mode & counted & found)}
+    return result, faults | {Fault.UNSOLVED: ~(found_mode & counted & found)}
+
+
+def _perturbed(system: System, mode: Array) -> tuple[Array, Array]:
+    """The minimisers of the perturbed objectives, and whether they were found."""
+    model = system.model
+    standard, noise = model.noise(mode, stream=1)
+    pull = system.scale * noise + system.prior_curvature(standard)
+    if model.likelihood.is_continuous:
+        # The true likelihood would let a draw escape the data, by a wide scale or a heavy tail.
+        return system.gaussian_draws(mode, pull)
+
+    # A flat leaf could escape too, as the bias of a ReLU does. So it gets a prior as strong as its
+    # own curvature, centred on its Gaussian draw. With a quadratic likelihood that changes nothing.
+    start, flat = xp.broadcast_to(mode, pull.shape), ~model.has_prior
+    unused = start, np.True_
+    gaussian, solved = when(flat.any(), lambda: system.gaussian_draws(mode, pull), unused)
+    added = xp.where(flat, positive(xp.square(noise).mean(0)), 0)
+    held = System(model, mode, model.precision + added)
+    pull = held.scale * (pull / system.scale + added[None] * (gaussian - model.center[None]))
+    draws, arrived = minimizers(held, start, pull)
+    return draws, solved & arrived
+
+
+def _is_on_plateau(model: LinearModel, mode: Array) -> Array:
+    """Whether the flat leaves' move gained more than a nat, and doubling it would cost nothing."""
+    steps = xp.stack([xp.where(model.has_prior[None], mode, k * mode) for k in range(3)])
+    before, here, beyond = map_rows(lambda step: model.evaluate(step)[0][0], steps)
+    return (before > here + 1) & (beyond < here + 0.01)
 
 
 @compiled

@@ -71,8 +71,10 @@ def minimizers(system: System, start: Array, pull: Array = 0.0) -> tuple[Array, 
         # Where the values drown in rounding, the gradients tell whether the move descends.
         rise = values - old.values + _dot(prior_gradient((old.steps + steps) / 2), move)
         rounding = 100 * np.finfo(move.dtype).eps * abs(old.values)
-        descends = (rise <= rounding) & (_dot(gradients, move) <= -0.9 * _dot(g, move))
-        taken = (descends | is_last) & xp.isfinite(values) & xp.isfinite(gradients).all(-1)
+        slope, is_near = _dot(gradients, move), old.uses_newton & (decrement < 1)
+        descends = ((rise <= rounding) & (slope <= -0.9 * _dot(g, move))) | (is_near & (slope < 0))
+        descends |= is_last & (rise < 1 + rounding)  # Even so short a move may run into a wall.
+        taken = descends & xp.isfinite(values) & xp.isfinite(gradients).all(-1)
         return _Search(
             steps=xp.where(taken[:, None], steps, old.steps),
             values=xp.where(taken, values, old.values),
@@ -80,8 +82,8 @@ def minimizers(system: System, start: Array, pull: Array = 0.0) -> tuple[Array, 
             move=xp.where(taken[:, None], move, old.move),
             change=xp.where(taken[:, None], gradients - old.gradients, old.change),
             share=xp.where(taken, xp.minimum(2 * old.share, 1), old.share / 2),
-            is_near=old.uses_newton & (decrement < 1),
-            arrived=old.arrived | (is_last & taken),
+            is_near=is_near,
+            arrived=old.arrived | is_last,
             uses_newton=old.uses_newton | is_close.all() | (old.number >= _MOST_BFGS_STEPS),
             solved=solved,
             number=old.number + 1,

@@ -29,17 +29,17 @@ class _Refinement(NamedTuple):
 
 
 class System:
-    """The objective with its prior's precision times `factor`, and its likelihood times `weight`.
+    """The objective with this `precision` for its prior, and its likelihood times `weight`.
 
     It is preconditioned at the steps `near`.
     """
 
     def __init__(
-        self, model: LinearModel, near: Array, factor: Array = 1.0, weight: Array = 1.0
+        self, model: LinearModel, near: Array, precision: Array, weight: Array = 1.0
     ) -> None:
-        self.model, self.weight = model, weight
+        self.model, self.weight, self._is_flat = model, weight, (precision == 0)[None]
         self._standard, noise = model.noise(near, stream=0)
-        scale, self._widening = _scale(factor * model.precision, weight**0.5 * noise)
+        scale, self._widening = _scale(precision, weight**0.5 * noise)
         self.scale = scale[None]
 
         # The noise has covariance F, so it leans towards the leading eigenvectors already.
@@ -55,7 +55,7 @@ class System:
 
     def prior_curvature(self, v: Array) -> Array:
         """The prior's part of the curvature, times `v`."""
-        return xp.where(self.model.has_prior[None], v, 0)
+        return xp.where(self._is_flat, 0, v)
 
     def solve(self, steps: Array, v: Array, goal: Array) -> tuple[Array, Array, Array]:
         """Solves with the curvature at `steps`: the solutions, their residuals' norms, and success.
@@ -126,7 +126,7 @@ class System:
         root = xp.sqrt(self._widening)
         least = 1 if self.model.likelihood.is_continuous else root
         size = xp.clip(norm(v, -1)[:, None], least, root)
-        return xp.where(self.model.has_prior[None], 0, 10 * np.finfo(v.dtype).eps * root * size)
+        return xp.where(self._is_flat, 10 * np.finfo(v.dtype).eps * root * size, 0)
 
     def _fisher(self, steps: Array, v: Array) -> Array:
         return self.weight * self.scale * self.model.fisher(steps, self.scale * v)

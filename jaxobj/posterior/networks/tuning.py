@@ -129,7 +129,8 @@ def _search(model: LinearModel, noisy: bool = False) -> tuple[tuple[Array, Array
 
     def advance(old: _Round) -> _Round:
         log_ratio = old.log_ratio + old.step
-        system = System(model, old.mode, old.weight * xp.exp(log_ratio), old.weight)
+        precision = old.weight * xp.exp(log_ratio) * model.precision
+        system = System(model, old.mode, precision, old.weight)
         mode, arrived = minimizers(system, old.mode)
         shares, solved = system.effective_parameters(mode)
         effective = xp.where(model.has_prior, shares, 0).sum()
