@@ -266,9 +266,9 @@ def later_calls() -> None:
     }
     contest("lasso path of 100 values, 1000×100", lasso_path, peers, x, y, alphas, plain=False)
 
-    x = rng.normal(size=(1500, 6000))
-    y = x[:, :30] @ rng.normal(size=30) + rng.normal(size=1500)
-    contest("lasso, 1500×6000, independent columns", lasso, {"Lasso": lasso_by_sklearn}, x, y)
+    x = rng.normal(size=(1400, 6200))
+    y = x[:, :30] @ rng.normal(size=30) + rng.normal(size=1400)
+    contest("lasso, 1400×6200, independent columns", lasso, {"Lasso": lasso_by_sklearn}, x, y)
 
 
 def main() -> None:
