@@ -50,18 +50,20 @@ class Kronecker(NamedTuple):
         """The Hessian stretches random matrices along the eigenvectors, which reveals those."""
         count = _probes(self.indices.shape)
         signs = xp.sign(pseudo_random(xp.tile(like, count), 0)).reshape(count, -1)
+        image = product(signs[0])
+        unit = abs(image).max()  # Squares of the products themselves may be out of range.
 
         def measure() -> Self:
-            images = xp.nan_to_num(map_rows(product, signs))[:, self.indices]
+            images = map_rows(product, signs)[:, self.indices] / unit
+            images = xp.nan_to_num(images, posinf=0, neginf=0)
             grams = (xp.tensordot(images, images, ((0, axis),) * 2) for axis in (2, 1))
             features, classes = (namespace(images).linalg.eigh(gram)[1] for gram in grams)
             sizes = xp.sqrt(xp.square(features.T @ images @ classes).mean(0))
             # Along a flat direction there is only roundoff, which must not be amplified.
             least = float(np.finfo(sizes.dtype).eps) ** 0.5 * sizes.max()
-            return type(self)(self.indices, features, classes, xp.maximum(sizes, least))
+            return type(self)(self.indices, features, classes, unit * xp.maximum(sizes, least))
 
-        image = product(signs[0])
-        is_spread = (image * image).mean() > _SPREAD * (image * signs[0]).mean() ** 2
+        is_spread = xp.square(image / unit).mean() > _SPREAD * (image / unit * signs[0]).mean() ** 2
         return when(is_spread | self.diagonal.all(), measure, self)
 
     def preconditioner(self, scale: Array, shift: Array) -> Product:

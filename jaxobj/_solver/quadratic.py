@@ -212,7 +212,7 @@ class MatrixFree(Quadratic):
         return self.factors.preconditioner(scale, shift) if self.factors else lambda v: v
 
     def can_serve_again(self, old: Point, new: Point, is_fresh: Array) -> Array:
-        """Only the diagonal is reused. It lasts while the steps find the objective quadratic."""
+        """Only the preconditioner is reused. It lasts while the objective seems quadratic."""
         step, roundoff = new.x - old.x, 100 * np.finfo(old.x.dtype).eps * abs(old.value)
         cubic = new.value - old.value - 0.5 * ((old.gradient + new.gradient) * step).sum()
         return abs(cubic) <= _CUBIC * ((new.gradient - old.gradient) * step).sum() + roundoff

@@ -10,6 +10,7 @@ from jaxobj._core.pseudo_random import pseudo_random
 from jaxobj._solver.curvature import Curvature
 from jaxobj._solver.flat import FlatObjective, Layout
 from jaxobj._solver.inspection import Inspection
+from jaxobj._solver.kronecker import Kronecker
 from jaxobj._solver.krylov import conjugate_gradients, equilibrate
 from jaxobj._solver.loop import Stop
 from jaxobj._solver.problem import Problem
@@ -40,6 +41,20 @@ def test_conjugate_gradients_stop_at_negative_curvature():
     found = conjugate_gradients(lambda v: matrix @ v, W, 1e-10, 100)
     assert not found.solved
     assert found.direction @ matrix @ found.direction < 0
+
+
+@pytest.mark.parametrize("size", [1e-200, 1.0, 1e200])
+def test_kronecker_factors_undo_correlated_features(size):
+    """This is a softmax regression's Hessian at 0, with a condition number of about 1e5."""
+    x = np.random.default_rng(1).normal(size=(200, 40)).cumsum(1)
+    matrix = size * (np.kron(x.T @ x, np.eye(5) - 0.2) + np.eye(200))
+    blank = Kronecker(np.arange(200).reshape(40, 5), np.eye(40), np.eye(5), np.zeros((40, 5)))
+    factors = blank.measured(lambda v: matrix @ v, np.zeros(200))
+    scale, v = np.full(200, size**-0.5), x[:, 0]
+    system = scale[:, None] * matrix * scale[None]
+    found = conjugate_gradients(system.dot, v, 1e-6, 20, factors.preconditioner(scale, 0.0))
+    assert found.solved and not conjugate_gradients(system.dot, v, 1e-6, 40).solved
+    np.testing.assert_allclose(found.solution, np.linalg.solve(system, v), atol=1e-5)
 
 
 def test_equilibration_finds_the_units():
