@@ -2,7 +2,7 @@
 
 Its parameters form one matrix of features × classes, and its Hessian is close to a Kronecker
 product of one factor for each axis. So the Hessian is nearly diagonal in the factors' eigenvectors,
-even if the features are correlated (George et al., 2018).
+even if the features are correlated. K-FAC uses the same structure.
 """
 
 from typing import NamedTuple, Self
