@@ -160,7 +160,7 @@ class Inspection:
         is_singular, curvature = self.weakest.is_singular, self.weakest.curvature
         # The shift shortens the error's weakest part by this much.
         stretch = 1 + self.shift / xp.maximum(curvature, self.shift)
-        allowed = self.allowed_error
+        allowed = self.allowed_error  # If it were first cached inside a loop, a tracer would leak.
         jitter = _JITTER * problem.eps * xp.where(problem.free(x), x, 0)
 
         def worst(seed: Array, so_far: Array) -> Array:

@@ -48,12 +48,13 @@ class Kronecker(NamedTuple):
 
     def measured(self, product: Product, like: Array) -> Self:
         """The Hessian stretches random matrices along the eigenvectors, which reveals those."""
-        count = _probes(self.indices.shape)
-        signs = xp.sign(pseudo_random(xp.tile(like, count), 0)).reshape(count, -1)
-        image = product(signs[0])
+        first = xp.sign(pseudo_random(like, 0))
+        image = product(first)
         unit = abs(image).max()  # Squares of the products themselves may be out of range.
 
         def measure() -> Self:
+            count = _probes(self.indices.shape)
+            signs = xp.sign(pseudo_random(xp.tile(like, count), 0)).reshape(count, -1)
             images = map_rows(product, signs)[:, self.indices] / unit
             images = xp.nan_to_num(images, posinf=0, neginf=0)
             grams = (xp.tensordot(images, images, ((0, axis),) * 2) for axis in (2, 1))
@@ -63,7 +64,7 @@ class Kronecker(NamedTuple):
             least = float(np.finfo(sizes.dtype).eps) ** 0.5 * sizes.max()
             return type(self)(self.indices, features, classes, unit * xp.maximum(sizes, least))
 
-        is_spread = xp.square(image / unit).mean() > _SPREAD * (image / unit * signs[0]).mean() ** 2
+        is_spread = xp.square(image / unit).mean() > _SPREAD * (image / unit * first).mean() ** 2
         return when(is_spread | self.diagonal.all(), measure, self)
 
     def preconditioner(self, scale: Array, shift: Array) -> Product:

@@ -128,7 +128,8 @@ class LinearizedPosterior(Value):
 def _draw(model: LinearModel) -> tuple[Any, Faults]:
     """The mode, the draws, and the effective number of parameters."""
     mode, found_mode = minimizers(System(model, model.start, model.precision), model.start)
-    faults = {Fault.SEPARABLE: _is_on_plateau(model, mode)}
+    is_separable = when(~model.has_prior.all(), lambda: _is_on_plateau(model, mode), np.False_)
+    faults = {Fault.SEPARABLE: is_separable}
     checked(None, faults)
     system = System(model, mode, model.precision)
     shares, counted = system.effective_parameters(mode)

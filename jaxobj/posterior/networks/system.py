@@ -121,7 +121,8 @@ class System:
         """Flat leaves may have a singular direction, as a softmax's biases do.
 
         Damping as large as their curvature's roundoff keeps a solution from drifting along it. But
-        it also hides a faint curvature, so for other families it falls with the right-hand side.
+        it also hides a faint curvature, so for continuous targets, which have no softmax, it falls
+        with the right-hand side.
         """
         root = xp.sqrt(self._widening)
         least = 1 if self.model.likelihood.is_continuous else root
